@@ -1,0 +1,1 @@
+"""The HTTP service: it admits jobs and reports on them."""

@@ -1,0 +1,270 @@
+"""The log on Apache Kafka."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from kafka import (
+    KafkaAdminClient,
+    KafkaConsumer,
+    KafkaProducer,
+    OffsetAndMetadata,
+    OffsetSpec,
+    TopicPartition,
+)
+from kafka.admin import ConfigResource, ConfigResourceType
+from kafka.errors import (
+    CoordinatorLoadInProgressError,
+    CoordinatorNotAvailableError,
+    KafkaError,
+    NoError,
+    NotCoordinatorError,
+    OffsetOutOfRangeError,
+    TopicAlreadyExistsError,
+    for_code,
+)
+
+from ..schemas.errors import BrokerUnavailable, FatalError, first_line
+from .log import READ_AHEAD_BYTES, WRITE_TIMEOUT_S, Extent, Position, Record, Topic
+from .writes import PendingWrites
+
+_TIMEOUT_MS = int(WRITE_TIMEOUT_S * 1000)
+_MAX_REPLICAS = 3
+
+# A cluster creates its offsets topic at the first commit that it ever sees.
+_COORDINATOR_STARTING = (
+    CoordinatorNotAvailableError,
+    CoordinatorLoadInProgressError,
+    NotCoordinatorError,
+)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (KafkaError, OSError) as error:
+        raise BrokerUnavailable(first_line(error)) from error
+
+
+def _partition(topic: str) -> TopicPartition:
+    return TopicPartition(topic, 0)
+
+
+class KafkaLog:
+    def __init__(self, servers: Sequence[str]) -> None:
+        self._settings: dict[str, Any] = {
+            "bootstrap_servers": list(servers),
+            "client_id": "fairlane",
+            "bootstrap_timeout_ms": _TIMEOUT_MS,
+            "request_timeout_ms": _TIMEOUT_MS - 1000,
+            "reconnect_backoff_max_ms": 1000,
+        }
+        try:
+            self._admin = KafkaAdminClient(**self._settings)
+            self._producer = KafkaProducer(
+                **self._settings,
+                delivery_timeout_ms=_TIMEOUT_MS,
+                max_block_ms=_TIMEOUT_MS,
+                batch_size=256 * 1024,
+                allow_auto_create_topics=False,
+                metrics_enabled=False,
+            )
+        except (KafkaError, OSError) as error:
+            raise FatalError(
+                f"cannot reach Kafka at {','.join(servers)} ({type(error).__name__}); "
+                "check --kafka and that the broker is up"
+            ) from error
+        self._pending = PendingWrites()
+        # `send` can block on metadata. One thread keeps that off the caller and keeps the order.
+        self._sender = ThreadPoolExecutor(1, "kafka-send")
+        self._seeker: KafkaConsumer | None = None
+        self._seeker_lock = threading.Lock()
+
+    def ensure(self, topics: Sequence[Topic]) -> None:
+        names = [topic.name for topic in topics]
+        with _translated():
+            existing = set(self._admin.list_topics())
+            if missing := [topic for topic in topics if topic.name not in existing]:
+                self._create(missing)
+            self._admin.wait_for_topics(names)
+            self._check(topics)
+            for name in names:
+                self._producer.partitions_for(name)
+
+    def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
+        future = self._pending.open(len(value))
+        if not future.done():
+            self._sender.submit(self._send, topic, value, key, future, time.monotonic())
+        return future
+
+    def reader(self, offsets: dict[str, int]) -> "_KafkaReader":
+        with _translated():
+            consumer = self._consumer(auto_offset_reset="earliest", fetch_max_wait_ms=1000)
+            consumer.assign([_partition(topic) for topic in offsets])
+            for topic, offset in offsets.items():
+                consumer.seek(_partition(topic), offset)
+        return _KafkaReader(consumer)
+
+    def read_at(self, topic: str, offset: int) -> list[Record]:
+        with self._seeker_lock, _translated():
+            if self._seeker is None:
+                # No long poll: a seek would have to wait out the one that the last read began.
+                self._seeker = self._consumer(
+                    auto_offset_reset="none",
+                    fetch_max_wait_ms=0,
+                    max_partition_fetch_bytes=READ_AHEAD_BYTES,
+                    enable_incremental_fetch_sessions=False,
+                    retry_backoff_ms=5,
+                )
+            partition = _partition(topic)
+            self._seeker.assign([partition])
+            self._seeker.seek(partition, offset)
+            deadline = time.monotonic() + WRITE_TIMEOUT_S
+            while time.monotonic() < deadline:
+                try:
+                    records = _records(self._seeker.poll(timeout_ms=250))
+                except OffsetOutOfRangeError:
+                    return []
+                if records:
+                    return records if records[0].offset == offset else []
+                if self.extent(topic).end <= offset:
+                    return []
+        raise BrokerUnavailable(f"no answer to a read of {topic}")
+
+    def extent(self, topic: str) -> Extent:
+        partition = _partition(topic)
+        with _translated():
+            start, end = (
+                self._admin.list_partition_offsets({partition: spec})[partition].offset
+                for spec in (OffsetSpec.EARLIEST, OffsetSpec.LATEST)
+            )
+            return Extent(str(self._admin.describe_topics([topic])[0]["topic_id"]), start, end)
+
+    def commit(self, group: str, offsets: dict[str, int]) -> None:
+        marks = {_partition(topic): OffsetAndMetadata(at, "", -1) for topic, at in offsets.items()}
+        deadline = time.monotonic() + WRITE_TIMEOUT_S
+        with _translated():
+            while True:
+                try:
+                    for outcome in self._admin.alter_group_offsets(group, marks).values():
+                        if outcome is not NoError:
+                            raise outcome()
+                    return
+                except _COORDINATOR_STARTING:
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.1)
+
+    def committed(self, group: str) -> dict[str, int]:
+        with _translated():
+            marks = self._admin.list_group_offsets(group)[group]
+        return {partition.topic: mark.offset for partition, mark in marks.items()}
+
+    def close(self) -> None:
+        self._sender.shutdown(cancel_futures=True)
+        self._producer.close(timeout=1)
+        self._admin.close()
+        with self._seeker_lock:
+            if self._seeker is not None:
+                self._seeker.close()
+
+    def _consumer(self, **settings: Any) -> KafkaConsumer:
+        return KafkaConsumer(
+            **self._settings,
+            **settings,
+            enable_auto_commit=False,
+            allow_auto_create_topics=False,
+            metrics_enabled=False,
+        )
+
+    def _send(
+        self, topic: str, value: bytes, key: bytes | None, future: Future[Position], since: float
+    ) -> None:
+        def fail(error: BaseException) -> None:
+            future.set_exception(BrokerUnavailable(first_line(error)))
+
+        try:
+            if time.monotonic() - since > WRITE_TIMEOUT_S:
+                raise TimeoutError("earlier writes are still waiting for the broker")
+            sent = self._producer.send(topic, value, key, partition=0)
+        except (KafkaError, OSError) as error:
+            fail(error)
+            return
+        sent.add_callback(lambda ack: future.set_result(Position(ack.offset, ack.timestamp / 1000)))
+        sent.add_errback(fail)
+
+    def _create(self, topics: list[Topic]) -> None:
+        replicas = min(_MAX_REPLICAS, len(self._admin.describe_cluster()["brokers"]))
+        wanted = {
+            topic.name: {
+                "num_partitions": 1,
+                "replication_factor": replicas,
+                "configs": _configs(topic) | {"min.insync.replicas": str(max(1, replicas - 1))},
+            }
+            for topic in topics
+        }
+        for outcome in self._admin.create_topics(wanted, raise_errors=False)["topics"]:
+            # Another process may be starting at the same moment.
+            if outcome["error_code"] not in (0, TopicAlreadyExistsError.errno):
+                reason = outcome["error_message"] or for_code(outcome["error_code"]).__name__
+                raise FatalError(f"cannot create topic {outcome['name']}: {reason}")
+
+    def _check(self, topics: Sequence[Topic]) -> None:
+        for described in self._admin.describe_topics([topic.name for topic in topics]):
+            if (count := len(described["partitions"])) != 1:
+                raise FatalError(f"topic {described['name']} has {count} partitions, not 1")
+        resources = [ConfigResource(ConfigResourceType.TOPIC, topic.name) for topic in topics]
+        found = self._admin.describe_configs(resources, config_filter="all")["topic"]
+        for topic in topics:
+            actual = {name: entry["value"] for name, entry in found[topic.name].items()}
+            wanted = _configs(topic)
+            unfit = [
+                name
+                for name in ("message.timestamp.type", "cleanup.policy", "retention.bytes")
+                if actual[name] != wanted[name]
+            ]
+            if 0 <= int(actual["retention.ms"]) < topic.min_retention_s * 1000:
+                unfit.append("retention.ms")
+            if unfit:
+                name = unfit[0]
+                raise FatalError(
+                    f"topic {topic.name} has {name}={actual[name]}, which could lose or "
+                    f"mistime jobs; set it to {wanted[name]}"
+                )
+
+
+class _KafkaReader:
+    def __init__(self, consumer: KafkaConsumer) -> None:
+        self._consumer = consumer
+
+    def poll(self, timeout_s: float) -> list[Record]:
+        with _translated():
+            return _records(self._consumer.poll(timeout_ms=int(timeout_s * 1000)))
+
+    def close(self) -> None:
+        self._consumer.close()
+
+
+def _configs(topic: Topic) -> dict[str, str]:
+    configs = {"message.timestamp.type": "LogAppendTime", "retention.bytes": "-1"}
+    if topic.retention_s is None:
+        return configs | {"cleanup.policy": "compact"}
+    retention_ms = str(int(topic.retention_s * 1000))
+    # Kafka deletes only closed segments, so they must close at least this often.
+    return configs | {
+        "cleanup.policy": "delete",
+        "retention.ms": retention_ms,
+        "segment.ms": retention_ms,
+    }
+
+
+def _records(polled: dict[Any, Any]) -> list[Record]:
+    return [
+        Record(each.topic, each.offset, each.timestamp / 1000, each.key, each.value or b"")
+        for batch in polled.values()
+        for each in batch
+    ]

@@ -1,0 +1,89 @@
+"""What Fairlane needs of a log.
+
+A topic is one ordered sequence. Every reader reads all of a topic, so more partitions would add no
+capacity, and one partition gives all readers the same order.
+"""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+# A write is acknowledged or fails within this time.
+WRITE_TIMEOUT_S = 5.0
+
+# Writes are refused at once while this much awaits acknowledgement.
+MAX_UNACKNOWLEDGED_BYTES = 32 * 1024 * 1024
+
+# How much `read_at` returns, unless the first record alone is larger.
+READ_AHEAD_BYTES = 64 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Topic:
+    name: str
+    # None for a compacted topic, which keeps the last value of each key for ever.
+    retention_s: float | None
+    # A topic that already exists with a shorter retention is refused.
+    min_retention_s: float = 0.0
+
+
+class Position(NamedTuple):
+    offset: int
+    # The broker's clock, in Unix seconds.
+    at: float
+
+
+class Record(NamedTuple):
+    topic: str
+    offset: int
+    at: float
+    key: bytes | None
+    value: bytes
+
+
+class Extent(NamedTuple):
+    # Changes when a topic is deleted and made again.
+    topic_id: str
+    start: int
+    end: int
+
+
+class Reader(Protocol):
+    """For use by one thread."""
+
+    def poll(self, timeout_s: float) -> list[Record]:
+        """Block until there are records or the time is up. Offsets may have gaps."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class Log(Protocol):
+    """Thread-safe. All but `append` block, and raise `BrokerUnavailable` when nothing answers."""
+
+    def ensure(self, topics: Sequence[Topic]) -> None:
+        """Create the topics that are missing. Raises `FatalError` if one exists but is unfit."""
+        ...
+
+    def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
+        """Appends land in the order of the calls. The future fails with `BrokerUnavailable`."""
+        ...
+
+    def reader(self, offsets: dict[str, int]) -> Reader:
+        """Follow topics from the given offsets, or from their start if those are gone."""
+        ...
+
+    def read_at(self, topic: str, offset: int) -> list[Record]:
+        """A few records from `offset` on, or none if that offset is not in the log."""
+        ...
+
+    def extent(self, topic: str) -> Extent: ...
+
+    def commit(self, group: str, offsets: dict[str, int]) -> None:
+        """Note a group's progress for monitoring tools. Fairlane never resumes from it."""
+        ...
+
+    def committed(self, group: str) -> dict[str, int]: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The worker: it claims jobs by share, drives an engine and publishes the output."""

@@ -1,0 +1,1 @@
+"""Tools for working on Fairlane: a local Kafka, benchmark peers. Not installed."""

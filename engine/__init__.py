@@ -1,0 +1,1 @@
+"""Continuous batching. Knows nothing of Kafka or HTTP; needs only torch and transformers."""

@@ -1,0 +1,1 @@
+"""Requests into token ids, and generated tokens into replies. Never imports torch."""

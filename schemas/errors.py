@@ -1,0 +1,49 @@
+"""Errors, named for the response that they need."""
+
+from typing import Any
+
+
+class FatalError(Exception):
+    """The process cannot start or go on. The message is one line for the operator."""
+
+
+class BrokerUnavailable(Exception):
+    """The log did not answer in time. A write that raised this may still land."""
+
+
+class Refusal(Exception):
+    """A request is answered with an error. The message never quotes a prompt or a key."""
+
+    def __init__(
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_after_s: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.message = message
+        self.param = param
+        self.retry_after_s = retry_after_s
+
+    def body(self) -> dict[str, Any]:
+        kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(
+            self.status, "invalid_request_error" if self.status < 500 else "server_error"
+        )
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        }
+
+
+def invalid(param: str | None, message: str) -> Refusal:
+    return Refusal(400, "invalid_request", message, param=param)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit into a one-line message."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

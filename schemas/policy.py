@@ -1,0 +1,216 @@
+"""The operator's policy: lanes, limits and tenants."""
+
+import hashlib
+import re
+import tomllib
+from datetime import datetime, time
+from functools import cached_property
+from typing import Annotated, Any, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from .fold import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
+from .lanes import Lane
+from .share import DEFAULT_WEIGHTS, Discipline, ShareRules
+from .validation import describe
+
+# Whose jobs they are when the policy names no tenants.
+OPEN_TENANT = "default"
+
+_DEFAULT_TTL_S = {Lane.INTERACTIVE: 60.0, Lane.STANDARD: 3600.0, Lane.BATCH: 86400.0}
+_HASHED = "sha256:"
+
+
+class InvalidPolicy(Exception):
+    def __init__(self, key: str | None, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def hash_key(key: str) -> str:
+    return _HASHED + hashlib.sha256(key.encode()).hexdigest()
+
+
+def _as_hash(key: str) -> str:
+    if key.startswith(_HASHED):
+        if not re.fullmatch(r"[0-9a-fA-F]{64}", key.removeprefix(_HASHED)):
+            raise ValueError(f"`{_HASHED}` must be followed by 64 hexadecimal digits")
+        return key.lower()
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("a key must be printable ASCII without spaces")
+    return hash_key(key)
+
+
+_Weight = Annotated[float, Field(strict=True, ge=0.001, le=1e6)]
+_Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
+_Count = Annotated[int, Field(strict=True, ge=1, le=2**53)]
+_Rate = Annotated[float, Field(strict=True, gt=0)]
+_Flag = Annotated[bool, Field(strict=True)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Queue(_Section):
+    policy: Discipline = "wfq"
+    capacity: _Count = 10_000
+    max_queued_tokens: _Count = 100_000_000
+    interactive_quota: _Fraction = 0.6
+    throttle_at: _Fraction = 0.7
+    refuse_at: _Fraction = 0.9
+    reserve: _Fraction = 0.01
+    aging_s: Annotated[_Rate, Field(le=MAX_LIFE_S)] = 60.0
+    aging_share: Annotated[_Fraction, Field(lt=1)] = 0.1
+    prompt_token_cost: _Weight = 1.0
+    output_token_cost: _Weight = 2.0
+    retention_s: Annotated[float, Field(strict=True, ge=HORIZON_S, le=MAX_KEEP_S)] = 86400.0
+    strict_priority_header: _Flag = False
+    timezone: str = "UTC"
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError("it must be an IANA name such as Europe/Paris") from None
+        return name
+
+    @model_validator(mode="after")
+    def _stages_in_order(self) -> Self:
+        if self.throttle_at > self.refuse_at:
+            raise ValueError("throttle_at must not be above refuse_at")
+        return self
+
+
+class LaneSettings(_Section):
+    weight: _Weight | None = None
+    ttl_s: Annotated[_Rate, Field(le=MAX_LIFE_S)] | None = None
+
+
+class Override(_Section):
+    """Lane weights that apply while all of the stated conditions hold."""
+
+    weights: dict[Lane, _Weight]
+    start: time | None = None
+    end: time | None = None
+    # Waiting jobs as a fraction of capacity.
+    min_load: _Fraction | None = None
+
+    @field_validator("start", "end", mode="before")
+    @classmethod
+    def _time_of_day(cls, value: object) -> object:
+        # pydantic would read 22 as 22 seconds past midnight.
+        plain = isinstance(value, str) and re.fullmatch(r"\d\d:\d\d(:\d\d)?", value)
+        if not (plain or value is None or isinstance(value, time)):
+            raise ValueError('it must be a time of day such as "22:00"')
+        return value
+
+    @model_validator(mode="after")
+    def _has_condition(self) -> Self:
+        if (self.start is None) != (self.end is None):
+            raise ValueError("start and end go together")
+        if self.start is None and self.min_load is None:
+            raise ValueError("give start and end, or min_load, or both")
+        return self
+
+    def applies(self, time_of_day: time, load: float) -> bool:
+        if self.min_load is not None and load < self.min_load:
+            return False
+        if self.start is None or self.end is None:
+            return True
+        if self.start < self.end:
+            return self.start <= time_of_day < self.end
+        return time_of_day >= self.start or time_of_day < self.end
+
+
+class Tenant(_Section):
+    # Hashed as they are read, so that no key ever leaves the process.
+    keys: tuple[Annotated[str, AfterValidator(_as_hash)], ...] = ()
+    weight: _Weight = 1.0
+    default_lane: Lane | None = None
+    max_lane: Lane = Lane.INTERACTIVE
+    admin: _Flag = False
+    max_queued: _Count | None = None
+    requests_per_minute: _Count | None = None
+    tokens_per_minute: _Count | None = None
+    min_tokens_per_s: _Rate | None = None
+
+
+class Policy(_Section):
+    queue: Queue = Queue()
+    lanes: dict[Lane, LaneSettings] = {}
+    overrides: tuple[Override, ...] = ()
+    tenants: dict[Annotated[str, Field(min_length=1, max_length=64)], Tenant] = {}
+
+    @field_validator("tenants")
+    @classmethod
+    def _keys_are_unique(cls, tenants: dict[str, Tenant]) -> dict[str, Tenant]:
+        owners: dict[str, str] = {}
+        for name, tenant in tenants.items():
+            for key in tenant.keys:
+                if owners.setdefault(key, name) != name:
+                    raise ValueError(f"{owners[key]} and {name} have a key in common")
+        return tenants
+
+    @cached_property
+    def tenant_by_key_hash(self) -> dict[str, str]:
+        return {key: name for name, tenant in self.tenants.items() for key in tenant.keys}
+
+    def ttl_s(self, lane: Lane) -> float:
+        return self.lanes.get(lane, LaneSettings()).ttl_s or _DEFAULT_TTL_S[lane]
+
+    def share_rules(self, now: float, waiting_jobs: int) -> ShareRules:
+        """The rules in force at a Unix time and a queue depth. Later overrides win."""
+        weights = DEFAULT_WEIGHTS | {
+            lane: settings.weight for lane, settings in self.lanes.items() if settings.weight
+        }
+        time_of_day = datetime.fromtimestamp(now, ZoneInfo(self.queue.timezone)).time()
+        for override in self.overrides:
+            if override.applies(time_of_day, waiting_jobs / self.queue.capacity):
+                weights |= override.weights
+        tenants = self.tenants.items()
+        return ShareRules(
+            discipline=self.queue.policy,
+            lane_weights=weights,
+            tenant_weights={name: tenant.weight for name, tenant in tenants},
+            min_tokens_per_s={n: t.min_tokens_per_s for n, t in tenants if t.min_tokens_per_s},
+            prompt_token_cost=self.queue.prompt_token_cost,
+            output_token_cost=self.queue.output_token_cost,
+            aging_s=self.queue.aging_s,
+            aging_share=self.queue.aging_share,
+        )
+
+    def as_json(self, *, only_stated: bool = False) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True, exclude_unset=only_stated)
+
+
+def parse_policy(settings: object) -> Policy:
+    try:
+        return Policy.model_validate(settings)
+    except ValidationError as error:
+        raise InvalidPolicy(*describe(error)) from None
+
+
+def parse_policy_file(data: bytes) -> Policy:
+    """Read TOML as editors save it: with or without a byte order mark, in any line ending."""
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise InvalidPolicy(None, f"Line {line} is not UTF-8; save the file as UTF-8.") from None
+    try:
+        settings = tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+    except tomllib.TOMLDecodeError as error:
+        raise InvalidPolicy(None, f"It is not valid TOML: {error}.") from None
+    return parse_policy(settings)

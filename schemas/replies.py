@@ -1,0 +1,64 @@
+"""The shapes of Fairlane's own replies."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from .fold import Status
+from .lanes import Lane
+from .wire import Route
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class JobError(BaseModel):
+    code: str
+    message: str
+
+
+class Job(BaseModel):
+    """Times are Unix seconds, by the broker's clock."""
+
+    id: str
+    object: Literal["job"] = "job"
+    status: Status
+    url: Route
+    model: str
+    lane: Lane
+    priority: int
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+    expires_at: float = Field(description="The next deadline: to start, or else to finish.")
+    attempts: int
+    queue_position: int | None = Field(None, description="An estimate; 1 is next.")
+    eta_s: float | None = Field(None, description="An estimate of the wait until it starts.")
+    waiting_reason: str | None = Field(None, description="Set when no worker can run it.")
+    result: dict[str, Any] | None = Field(description="The reply that `url` would have given.")
+    usage: Usage | None
+    error: JobError | None
+    batch_id: str | None = None
+    metadata: dict[str, str] | None
+
+
+class JobList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Job]
+    first_id: str | None
+    last_id: str | None
+    has_more: bool
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class ErrorReply(BaseModel):
+    error: ErrorDetail

@@ -1,0 +1,269 @@
+"""The records in the log, as JSON.
+
+A record carries the version of the oldest reader that can understand it. Within a version, records
+grow only by optional fields, which older readers skip.
+"""
+
+import re
+from enum import StrEnum
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from .lanes import Lane
+from .sampling import Sampling
+from .share import Flow
+
+VERSION = 1
+
+# Brokers refuse batches above about 1 MiB. Anything larger than this goes to the file store.
+MAX_RECORD_BYTES = 512 * 1024
+
+FinishReason = Literal["stop", "length"]
+
+
+class Route(StrEnum):
+    CHAT = "/v1/chat/completions"
+    COMPLETIONS = "/v1/completions"
+
+
+class _Wire(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Fingerprint(_Wire, frozen=True):
+    """Short digests of a model's files. An API that has no copy of the weights leaves them out."""
+
+    tokenizer: str
+    template: str
+    config: str
+    weights: str | None = None
+
+    def mismatch(self, other: "Fingerprint") -> str | None:
+        """The name of the first part that both know and that differs."""
+        for part in self.__struct_fields__:
+            ours, theirs = getattr(self, part), getattr(other, part)
+            if ours and theirs and ours != theirs:
+                return part
+        return None
+
+
+class Ticket(_Wire, frozen=True):
+    """What to generate: `n` choices for each prompt, numbered prompt by prompt."""
+
+    v: int
+    id: str
+    prompts: list[list[int]]
+    sampling: Sampling
+    n: int = 1
+
+
+class StoredTicket(_Wire, frozen=True):
+    """Stands in the lane's topic for a ticket that is kept in the file store."""
+
+    v: int
+    id: str
+    file: str
+
+
+class _Event(_Wire, frozen=True, tag_field="type"):
+    id: str
+
+
+class Accepted(_Event, frozen=True, tag="accepted"):
+    url: Route
+    tenant: str
+    lane: Lane
+    priority: int
+    ttl_s: float
+    timeout_s: float
+    # How long the job is remembered after it ends. It is part of the event so that all readers
+    # agree on when the id is free again.
+    keep_s: float
+    # The broker's time as the writer knew it. An event that lands much later is void.
+    sent_at: float
+    ticket_offset: int
+    fingerprint: Fingerprint
+    prompt_lengths: tuple[int, ...]
+    max_tokens: int
+    n: int = 1
+    # A hash of the prompt's start, which picks the preferred worker.
+    affinity: int = 0
+    stream: bool = False
+    # The API replica on which a client waits. The job is cancelled if that replica dies.
+    waiter: str | None = None
+    # Set when the interactive quota moved the job one lane down.
+    demoted: bool = False
+    request_digest: str | None = None
+    metadata: dict[str, str] | None = None
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.lane, self.tenant)
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompt_lengths) * self.n
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(self.prompt_lengths)
+
+
+class _Attempt(_Event, frozen=True):
+    attempt: int
+    worker: str
+
+
+class Started(_Attempt, frozen=True, tag="started"):
+    pass
+
+
+class Output(_Attempt, frozen=True, tag="output"):
+    choice: int
+    position: int
+    token_ids: list[int]
+    # Text that is safe to show. It can trail the tokens, for a stop string or a split character.
+    text: str
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+
+
+class Released(_Attempt, frozen=True, tag="released"):
+    pass
+
+
+class Completed(_Attempt, frozen=True, tag="completed"):
+    positions: list[int]
+
+
+class Failed(_Attempt, frozen=True, tag="failed"):
+    code: str
+    message: str
+
+
+class Cancelled(_Event, frozen=True, tag="cancelled"):
+    message: str
+
+
+class TtlExpired(_Event, frozen=True, tag="ttl_expired"):
+    pass
+
+
+class TimedOut(_Event, frozen=True, tag="timed_out"):
+    pass
+
+
+class Shed(_Event, frozen=True, tag="shed"):
+    pass
+
+
+Event = (
+    Accepted
+    | Started
+    | Output
+    | Released
+    | Completed
+    | Failed
+    | Cancelled
+    | TtlExpired
+    | TimedOut
+    | Shed
+)
+
+
+class Capacity(_Wire, frozen=True):
+    """What a worker can run."""
+
+    model: str
+    fingerprint: Fingerprint
+    slots: int
+    kv_tokens: int
+    max_model_len: int
+
+    def obstacle(self, job: Accepted) -> str | None:
+        """Why this worker can never run the job, if there is a reason."""
+        if part := self.fingerprint.mismatch(job.fingerprint):
+            return f"the workers' {part} and the API's do not match"
+        if max(job.prompt_lengths) >= self.max_model_len:
+            return f"the prompt does not fit the workers' context of {self.max_model_len} tokens"
+        return None
+
+
+class Heartbeat(_Wire, frozen=True):
+    v: int
+    # Fresh at each process start.
+    id: str
+    lease_s: float
+    # Only from workers.
+    capacity: Capacity | None = None
+    leaving: bool = False
+
+
+class PolicyRecord(_Wire, frozen=True):
+    v: int
+    policy: dict[str, Any]
+    # Digests of the files published so far, newest last.
+    files: tuple[str, ...] = ()
+
+
+class Undecodable(Exception):
+    """The message names the field at fault and never holds its value."""
+
+
+class _Versioned(_Wire, frozen=True):
+    v: int
+
+
+class _EventBatch(_Wire, frozen=True):
+    v: int
+    events: list[msgspec.Raw]
+
+
+_Record = TypeVar("_Record")
+encode = msgspec.json.Encoder().encode
+_decode_event = msgspec.json.Decoder(Event).decode
+
+
+def decode(data: bytes, kind: type[_Record]) -> _Record:
+    try:
+        if msgspec.json.decode(data, type=_Versioned).v > VERSION:
+            raise Undecodable(f"field `v` is newer than this release reads ({VERSION})")
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise _undecodable(error) from None
+
+
+def encode_events(events: list[Event]) -> list[bytes]:
+    """As few records as hold the events, in order."""
+    record = encode({"v": VERSION, "events": events})
+    if len(record) <= MAX_RECORD_BYTES or len(events) == 1:
+        return [record]
+    half = len(events) // 2
+    return encode_events(events[:half]) + encode_events(events[half:])
+
+
+def decode_events(data: bytes) -> tuple[list[Event], list[Undecodable]]:
+    """The events that can be read, and why any others cannot: one bad event spoils no other."""
+    try:
+        batch = decode(data, _EventBatch)
+    except Undecodable as problem:
+        return [], [problem]
+    events: list[Event] = []
+    problems: list[Undecodable] = []
+    for raw in batch.events:
+        try:
+            events.append(_decode_event(raw))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            problems.append(_undecodable(error))
+    return events, problems
+
+
+def _undecodable(error: Exception) -> Undecodable:
+    if not isinstance(error, msgspec.ValidationError):
+        return Undecodable("it is not valid JSON")
+    # msgspec's own message may quote the value, which could be part of a prompt.
+    if missing := re.match(r"Object missing required field (`\w+`)", str(error)):
+        return Undecodable(f"field {missing[1]} is missing")
+    place = re.search(r" - at `\$\.([^`]+)`$", str(error))
+    return Undecodable(f"field `{place[1]}` is not understood" if place else "its shape is wrong")

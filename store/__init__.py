@@ -1,0 +1,1 @@
+"""What a process keeps beside the log: the job view and the file store."""
