@@ -1,0 +1,30 @@
+"""The messages between a worker and its engine's process, over a private socket pair."""
+
+import pickle
+from typing import NamedTuple
+
+from ..schemas.share import Flow, Ledger
+from .interface import Request, SequenceId
+
+HEADER_BYTES = 4
+
+
+class Add(NamedTuple):
+    requests: list[Request]
+
+
+class Abort(NamedTuple):
+    ids: list[SequenceId]
+
+
+class SetShares(NamedTuple):
+    ledger: Ledger
+    queued: set[Flow]
+
+
+Command = Add | Abort | SetShares
+
+
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(payload).to_bytes(HEADER_BYTES) + payload

@@ -1,0 +1,36 @@
+"""One step: schedule, run, sample, record."""
+
+import ctypes
+import time
+
+import torch
+
+from .interface import Report
+from .runner import Runner
+from .sampler import sample
+from .scheduler import Scheduler
+
+
+class EngineCore:
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        # Another thread sets this when an urgent request arrives. A step that holds no urgent
+        # work is then dropped at the next layer, and planned again with the newcomer.
+        self.interrupt = ctypes.c_int()
+
+    @torch.inference_mode()
+    def step(self) -> Report | None:
+        """None if there was nothing to run, or the step was interrupted."""
+        chunks = self.scheduler.plan()
+        if not chunks:
+            return None
+        urgent = any(chunk.sequence.urgent for chunk in chunks)
+        yields = not urgent and self.scheduler.ledger.rules.discipline != "fcfs"
+        began = time.perf_counter()
+        logits = self.runner.forward(chunks, self.interrupt if yields else ctypes.c_int())
+        if logits is None:
+            return None
+        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+        sampled = sample(logits, sampling) if sampling else []
+        return self.scheduler.record(chunks, sampled, time.perf_counter() - began)

@@ -1,0 +1,1 @@
+"""A native forward pass for Llama-shaped models on the CPU."""

@@ -1,0 +1,93 @@
+"""All that a worker knows of an engine: add, abort, and a stream of reports."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from ..schemas.sampling import Sampling
+from ..schemas.share import Flow, Ledger, Standing
+
+
+class SequenceId(NamedTuple):
+    job: str
+    # Part of the id so that a late report on an aborted attempt is never taken for a new one.
+    attempt: int
+    choice: int
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSettings:
+    model_folder: str
+    device: str = "auto"
+    dtype: str = "auto"
+    # None is chosen to suit the device or the model.
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    max_model_len: int | None = None
+    kv_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: float = 0.9
+    threads: int | None = None
+    cpu_kernels: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What a started engine can hold."""
+
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_model_len: int
+    kv_tokens: int
+    # For the start-up log.
+    description: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: SequenceId
+    prompt: list[int]
+    sampling: Sampling
+    standing: Standing
+    arrived_at: float
+    # A client is reading the tokens as they come.
+    watched: bool = False
+    # Output of an earlier attempt to go on from.
+    generated: list[int] = field(default_factory=list)
+
+
+class Token(NamedTuple):
+    id: SequenceId
+    token_id: int
+    finish_reason: Literal["stop", "length"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """What one step did."""
+
+    tokens: list[Token]
+    # Prompt tokens computed for the first time. Recomputation after a preemption is left out.
+    prefilled: list[tuple[SequenceId, int]]
+    # Flows that had more to run than the step took.
+    unserved: set[Flow]
+
+
+class Engine(Protocol):
+    """No method blocks."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def add(self, requests: list[Request]) -> None: ...
+
+    def abort(self, ids: list[SequenceId]) -> None:
+        """Frees the sequences' slots and memory. Unknown ids are ignored."""
+        ...
+
+    def set_shares(self, ledger: Ledger, queued: set[Flow]) -> None:
+        """Hand over the ledger, and the flows that still have jobs waiting outside."""
+        ...
+
+    def reports(self) -> AsyncIterator[Report]:
+        """Raises `FatalError` if the engine dies."""
+        ...

@@ -1,0 +1,121 @@
+"""Holds the sequences and their memory from step to step. Does no tensor work."""
+
+from collections.abc import Collection
+
+from ..schemas.share import Flow, Ledger
+from .blocks import BLOCK_TOKENS, BlockPool
+from .interface import Limits, Report, Request, SequenceId, Token
+from .pacer import Pacer
+from .planner import Budget, plan_step
+from .sequence import Chunk, Sequence
+
+
+class Scheduler:
+    """A sequence that loses its slot keeps its memory; one that loses its memory, its tokens."""
+
+    def __init__(self, limits: Limits, solo_step_s: float) -> None:
+        self.limits = limits
+        self.sequences: dict[SequenceId, Sequence] = {}
+        self.pool = BlockPool(limits.kv_tokens // BLOCK_TOKENS)
+        self.ledger = Ledger()
+        self.queued: set[Flow] = set()
+        self.evictions = 0
+        self._pacer = Pacer(solo_step_s)
+        self._admitting = True
+
+    def add(self, request: Request) -> None:
+        sequence = Sequence(request)
+        assert 0 < len(sequence.token_ids) < self.limits.max_model_len
+        self.sequences[request.id] = sequence
+
+    def abort(self, sequence_id: SequenceId) -> None:
+        if sequence := self.sequences.pop(sequence_id, None):
+            self.pool.release(sequence)
+
+    def plan(self) -> list[Chunk]:
+        """The next step. It need not be run: only `record` moves sequences on."""
+        limits = self.limits
+        budget = Budget(limits.max_num_seqs, limits.max_num_batched_tokens, self._pacer.tokens)
+        while self.sequences:
+            self._admitting = True
+            if chunks := plan_step(self.sequences.values(), self.ledger, budget, self._find_memory):
+                return chunks
+            # Every holder needs one more block and none may take another's. The last gives way.
+            self._evict(self._holders_last_first()[0])
+        return []
+
+    def record(self, chunks: list[Chunk], sampled: list[int], seconds: float) -> Report:
+        """Take in a step's result: one token for each chunk that samples, in order."""
+        urgent = [chunk.sequence for chunk in chunks if chunk.sequence.urgent]
+        if urgent and all(sequence.decoding for sequence in urgent):
+            self._pacer.observe(sum(chunk.tokens for chunk in chunks), seconds)
+
+        satisfied = {chunk.sequence for chunk in chunks if chunk.samples}
+        unserved = {
+            each.request.standing.flow for each in self.sequences.values() if each not in satisfied
+        }
+        report = Report([], [], unserved)
+        new_tokens = iter(sampled)
+        for sequence, tokens in chunks:
+            if unpaid := sequence.unpaid(tokens):
+                sequence.prefilled += unpaid
+                report.prefilled.append((sequence.request.id, unpaid))
+            sequence.computed += tokens
+            self.ledger.charge(sequence.request.standing.flow, unpaid, sequence in satisfied)
+            if sequence in satisfied:
+                report.tokens.append(self._append(sequence, next(new_tokens)))
+        self.ledger.settle(unserved | self.queued, seconds)
+        return report
+
+    def _append(self, sequence: Sequence, token_id: int) -> Token:
+        sequence.token_ids.append(token_id)
+        request = sequence.request
+        if token_id in request.sampling.ending_token_ids:
+            reason = "stop"
+        elif (
+            sequence.generated >= request.sampling.max_tokens
+            or len(sequence.token_ids) >= self.limits.max_model_len
+        ):
+            reason = "length"
+        else:
+            return Token(request.id, token_id, None)
+        self.abort(request.id)
+        return Token(request.id, token_id, reason)
+
+    def _find_memory(self, sequence: Sequence, planned: Collection[Sequence]) -> bool:
+        pool = self.pool
+        missing = pool.missing(sequence)
+        if not missing:
+            return True
+        newcomer = not sequence.blocks
+        if newcomer and not self._admitting:
+            return False
+        # A newcomer leaves each holder a block to grow into, or it would soon be evicted again.
+        spare = int(newcomer)
+        short = missing + spare * pool.holders - pool.free
+        victims: list[Sequence] = []
+        for other in self._holders_last_first() if short > 0 else ():
+            if other not in planned and self.ledger.outranks(
+                sequence.request.standing, other.request.standing
+            ):
+                victims.append(other)
+                short -= len(other.blocks) + spare
+                if short <= 0:
+                    break
+        if short > 0:
+            # Memory that comes free is kept for this one, not given to those behind it.
+            self._admitting = False
+            return False
+        for victim in victims:
+            self._evict(victim)
+        pool.grow(sequence)
+        return True
+
+    def _holders_last_first(self) -> list[Sequence]:
+        holders = [each for each in self.sequences.values() if each.blocks]
+        holders.sort(key=lambda each: (each.request.standing.priority, each.request.arrived_at))
+        return holders[::-1]
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.pool.release(sequence)
+        self.evictions += 1
