@@ -15,32 +15,40 @@ typedef struct {
     const int32_t *blocks;
     size_t block_stride;
     int length, head_size;
+    int cold; /* no earlier token of this step has pulled the context into the CPU's cache */
 } Context;
 
-INLINE void score(const int heads, const float *queries, const Context *context, float *scores,
-                  int padded) {
-    const int size = context->head_size, count = padded / BLOCK;
-    for (int block = 0; block < count; block++) {
-        const size_t here = context->blocks[block] * context->block_stride;
-        const size_t next = context->blocks[least(block + 1, count - 1)] * context->block_stride;
-        for (int token = 0; token < BLOCK; token += LANES) {
-            vec even[GROUP], odd[GROUP];
-            UNROLLED for (int head = 0; head < heads; head++) even[head] = odd[head] = (vec){0};
-            for (int d = 0; d < size; d += 2) {
-                const size_t at = d * BLOCK + token;
-                __builtin_prefetch(context->keys + next + at);
-                __builtin_prefetch(context->keys + next + at + BLOCK);
-                __builtin_prefetch(context->values + here + at, 0, 2);
-                __builtin_prefetch(context->values + here + at + BLOCK, 0, 2);
-                vec first = load(context->keys + here + at);
-                vec second = load(context->keys + here + at + BLOCK);
-                UNROLLED for (int head = 0; head < heads; head++) {
-                    even[head] += queries[head * size + d] * first;
-                    odd[head] += queries[head * size + d + 1] * second;
-                }
+INLINE size_t place_of(const Context *context, int token) {
+    return context->blocks[least(token, context->length - 1) / BLOCK] * context->block_stride + token % BLOCK;
+}
+
+INLINE void score(const int heads, const int cold, const float *queries, const Context *context,
+                  float *scores, int padded) {
+    const int size = context->head_size;
+    for (int token = 0; token < padded; token += 2 * LANES) {
+        const size_t one = place_of(context, token), two = place_of(context, token + LANES);
+        const size_t three = place_of(context, token + 2 * LANES);
+        const size_t four = place_of(context, token + 3 * LANES);
+        vec left[GROUP], right[GROUP];
+        UNROLLED for (int head = 0; head < heads; head++) left[head] = right[head] = (vec){0};
+        for (int d = 0; d < size; d++) {
+            if (cold) {
+                __builtin_prefetch(context->keys + three + d * BLOCK, 0, 2);
+                __builtin_prefetch(context->keys + four + d * BLOCK, 0, 2);
+                __builtin_prefetch(context->values + one + d * BLOCK, 0, 2);
+                __builtin_prefetch(context->values + two + d * BLOCK, 0, 2);
             }
-            UNROLLED for (int head = 0; head < heads; head++)
-                store(scores + head * padded + block * BLOCK + token, even[head] + odd[head]);
+            vec first = load(context->keys + one + d * BLOCK);
+            vec second = load(context->keys + two + d * BLOCK);
+            UNROLLED for (int head = 0; head < heads; head++) {
+                vec query = splat(queries[head * size + d]);
+                left[head] += query * first;
+                right[head] += query * second;
+            }
+        }
+        UNROLLED for (int head = 0; head < heads; head++) {
+            store(scores + head * padded + token, left[head]);
+            store(scores + head * padded + token + LANES, right[head]);
         }
     }
 }
@@ -62,9 +70,12 @@ INLINE float weigh(float *scores, int length, int padded) {
 INLINE void attend_group(const int heads, const float *queries, const Context *context,
                          float *scores, float *output, int width, int row, int column) {
     const int size = context->head_size, length = context->length;
-    const int padded = (length + BLOCK - 1) / BLOCK * BLOCK;
+    const int padded = (length + PANEL - 1) / PANEL * PANEL;
     float scale[GROUP];
-    score(heads, queries, context, scores, padded);
+    if (context->cold)
+        score(heads, 1, queries, context, scores, padded);
+    else
+        score(heads, 0, queries, context, scores, padded);
     for (int head = 0; head < heads; head++)
         scale[head] = 1 / weigh(scores + head * padded, length, padded);
 

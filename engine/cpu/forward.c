@@ -19,6 +19,7 @@ typedef struct {
     const int32_t *positions, *table_starts, *tables, *sample_rows;
     float *cache; /* [layer][keys, values][block][KV head][BLOCK * head_size] */
     float *logits, *normed, *qkv, *wide, *scores;
+    int32_t *taken; /* zeroed, one for each panel of the widest matrix */
     const volatile int *interrupt;
     int32_t tokens, samples, blocks, scores_per_thread, threads;
 } Step;
@@ -82,7 +83,8 @@ static void attention(const Model *model, const Step *step, int layer) {
         const int head = item / step->tokens, row = item % step->tokens;
         const Context context = {keys + head * head_stride, values + head * head_stride,
                                  step->tables + step->table_starts[row], block_stride,
-                                 step->positions[row] + 1, size};
+                                 step->positions[row] + 1, size,
+                                 !row || step->table_starts[row] != step->table_starts[row - 1]};
         const int column = head * sharing * size;
         attend(sharing, step->qkv + (size_t)row * width + column, &context, scores, step->wide,
                heads * size, row, column);
@@ -94,22 +96,23 @@ int fairlane_forward(const Model *model, const Step *step) {
     int interrupted = 0;
 #pragma omp parallel num_threads(step->threads)
     {
+        Team team = {step->taken, 0};
         for (int index = 0; index < model->layer_count; index++) {
             const Layer *layer = model->layers + index;
             /* One thread reads the flag, and a barrier follows, so all leave at the same layer. */
             if (omp_get_thread_num() == 0) interrupted = *step->interrupt;
             normalise(model, step, layer->attention_norm, NULL, step->tokens);
             if (interrupted) break;
-            multiply(&layer->qkv, step->normed, step->tokens, STORE, step->qkv);
+            multiply(&team, &layer->qkv, step->normed, step->tokens, STORE, step->qkv);
             attention(model, step, index);
-            multiply(&layer->out, step->wide, step->tokens, ADD, step->state);
+            multiply(&team, &layer->out, step->wide, step->tokens, ADD, step->state);
             normalise(model, step, layer->mlp_norm, NULL, step->tokens);
-            multiply(&layer->gate_up, step->normed, step->tokens, SWIGLU, step->wide);
-            multiply(&layer->down, step->wide, step->tokens, ADD, step->state);
+            multiply(&team, &layer->gate_up, step->normed, step->tokens, SWIGLU, step->wide);
+            multiply(&team, &layer->down, step->wide, step->tokens, ADD, step->state);
         }
         if (!interrupted) {
             normalise(model, step, model->final_norm, step->sample_rows, step->samples);
-            multiply(&model->head, step->normed, step->samples, STORE, step->logits);
+            multiply(&team, &model->head, step->normed, step->samples, STORE, step->logits);
         }
     }
     return !interrupted;

@@ -52,7 +52,7 @@ class Model(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = _fields(
         "state positions table_starts tables sample_rows cache logits normed qkv wide scores"
-        " interrupt",
+        " taken interrupt",
         "tokens samples blocks scores_per_thread threads",
     )
 

@@ -11,7 +11,7 @@
 
 #include "simd.h"
 
-enum { PANEL = 2 * LANES, STRIP = 16, CACHE_LINE = 64 };
+enum { PANEL = 2 * LANES, STRIP = 16, LOOK_AHEAD_BYTES = 4096 };
 
 /* Rows are taken in bands of about this size, so that a band stays in the cache across panels. */
 enum { BAND_BYTES = 512 * 1024 };
@@ -36,7 +36,7 @@ INLINE void multiply_tile(const int rows, const int narrow, const float *input, 
     vec left[TILE], right[TILE];
     UNROLLED for (int row = 0; row < rows; row++) left[row] = right[row] = (vec){0};
     for (int strip = 0; strip < inputs / STRIP; strip++, input += TILE * STRIP) {
-        _Pragma("GCC unroll 4") for (int k = 0; k < STRIP; k++) {
+        UNROLLED for (int k = 0; k < STRIP; k++) {
             vec first, second;
             __builtin_prefetch(ahead, 0, 2);
             if (narrow) {
@@ -100,31 +100,52 @@ INLINE void finish_row(const Matrix *matrix, Ending ending, float *output, int r
     store(to + LANES, second);
 }
 
-/* Called by every thread of a parallel region. Each takes one run of panels. */
-static void multiply(const Matrix *matrix, float *input, int rows, Ending ending, float *output) {
-    const int panels = matrix->outputs / PANEL, inputs = matrix->inputs;
-    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    const int step = (matrix->narrow ? 1 : 2) * sizeof(vec);
+static void multiply_panel(const Matrix *matrix, float *input, int top, int bottom, int panel,
+                           int next, Ending ending, float *output) {
+    const int inputs = matrix->inputs, tiles = (bottom - top + TILE - 1) / TILE;
+    const int step = (matrix->narrow ? 1 : 2) * sizeof(vec), ahead_step = (step + tiles - 1) / tiles;
     const size_t panel_bytes = (size_t)inputs * step;
-    const int fitting = BAND_BYTES / (inputs * sizeof(float)) / TILE;
-    const int band = (fitting < 4 ? 4 : fitting) * TILE;
-
-    for (int top = 0; top < rows; top += band) {
-        const int bottom = least(rows, top + band), tiles = (bottom - top + TILE - 1) / TILE;
-        const int ahead_step = (step + tiles - 1) / tiles;
-        for (int panel = panels * thread / threads; panel < panels * (thread + 1) / threads; panel++) {
-            const char *weights = matrix->weights + panel * panel_bytes;
-            /* Each tile fetches its part of the next panel, so memory and arithmetic overlap. */
-            const char *ahead = weights + (tiles == 1 ? 64 * CACHE_LINE : panel_bytes);
-            for (int row = top; row < bottom; row += TILE, ahead += inputs * ahead_step) {
-                vec sums[TILE][2];
-                const int count = least(TILE, bottom - row);
-                multiply_rows(count, matrix, tiled(input, inputs, row, 0), weights, ahead,
-                              ahead_step, sums);
-                for (int each = 0; each < count; each++)
-                    finish_row(matrix, ending, output, row + each, panel, sums[each][0], sums[each][1]);
-            }
-        }
+    const char *weights = matrix->weights + panel * panel_bytes;
+    /* Each tile fetches its part of the next panel, so that memory and arithmetic overlap. */
+    const char *ahead = tiles == 1 ? weights + LOOK_AHEAD_BYTES : matrix->weights + next * panel_bytes;
+    for (int row = top; row < bottom; row += TILE, ahead += inputs * ahead_step) {
+        vec sums[TILE][2];
+        const int count = least(TILE, bottom - row);
+        multiply_rows(count, matrix, tiled(input, inputs, row, 0), weights, ahead, ahead_step, sums);
+        for (int each = 0; each < count; each++)
+            finish_row(matrix, ending, output, row + each, panel, sums[each][0], sums[each][1]);
     }
+}
+
+/* One thread's view of who has taken which panel. All threads count the same rounds. */
+typedef struct {
+    int32_t *taken_in_round;
+    int32_t round;
+} Team;
+
+INLINE int take(Team *team, int panel) {
+    return __atomic_exchange_n(team->taken_in_round + panel, team->round, __ATOMIC_RELAXED) != team->round;
+}
+
+/* Called by every thread of a parallel region. Each works forwards through its own run of panels,
+ * then backwards through its neighbour's, since cores that are shared seldom run at one speed. */
+static void multiply(Team *team, const Matrix *matrix, float *input, int rows, Ending ending,
+                     float *output) {
+    const int panels = matrix->outputs / PANEL, threads = omp_get_num_threads();
+    const int self = omp_get_thread_num(), other = (self + 1) % threads;
+    const int tiles = (rows + TILE - 1) / TILE, tile_bytes = TILE * matrix->inputs * sizeof(float);
+    const int bands = least(1 + (size_t)tiles * tile_bytes / BAND_BYTES, (tiles + 3) / 4);
+
+    for (int band = 0; band < bands; band++) {
+        const int top = tiles * band / bands * TILE;
+        const int bottom = least(rows, tiles * (band + 1) / bands * TILE);
+        team->round++;
+        for (int panel = panels * self / threads;
+             panel < panels * (self + 1) / threads && take(team, panel); panel++)
+            multiply_panel(matrix, input, top, bottom, panel, panel + 1, ending, output);
+        for (int panel = panels * (other + 1) / threads - 1;
+             panel >= panels * other / threads && take(team, panel); panel--)
+            multiply_panel(matrix, input, top, bottom, panel, panel - 1, ending, output);
 #pragma omp barrier
+    }
 }

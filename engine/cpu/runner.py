@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..blocks import BLOCK_TOKENS, blocks_for
+from ..blocks import BLOCK_TOKENS
 from ..runner import PackedBatch
 from ..sequence import Chunk
 from . import library
@@ -64,6 +64,10 @@ class NativeRunner:
             epsilon=config.rms_norm_eps,
         )
         self._widest = max(config.intermediate_size, config.num_attention_heads * head_size)
+        first = self._layers[0]
+        matrices = (self._model.head, first.qkv, first.gate_up, first.down)
+        panels = max(matrix.outputs for matrix in matrices) // (2 * self._lanes)
+        self._taken = torch.zeros(panels, dtype=torch.int32)
         self._scratch: dict[str, Tensor] = {}
         self.allocate(1)
 
@@ -84,8 +88,7 @@ class NativeRunner:
         state = self._embeddings.index_select(0, torch.tensor(batch.token_ids)).float()
         tile, threads = self._kernels.fairlane_tile(), torch.get_num_threads()
         rows = -(-len(positions) // tile) * tile
-        context = blocks_for(max(positions) + 1) * BLOCK_TOKENS
-        scores_per_thread = self._kernels.fairlane_group() * context
+        scores_per_thread = self._kernels.fairlane_group() * (max(positions) // 32 + 1) * 32
         logits = self._buffer("logits", len(sample_rows), model.head.outputs)
         step = library.Step(
             state=state.data_ptr(),
@@ -99,6 +102,7 @@ class NativeRunner:
             qkv=self._buffer("qkv", rows, self._layers[0].qkv.outputs).data_ptr(),
             wide=self._buffer("wide", rows, self._widest).data_ptr(),
             scores=self._buffer("scores", threads, scores_per_thread).data_ptr(),
+            taken=self._taken.zero_().data_ptr(),
             interrupt=ctypes.addressof(interrupt),
             tokens=len(positions),
             samples=len(sample_rows),

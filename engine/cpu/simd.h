@@ -28,16 +28,22 @@ INLINE int least(int a, int b) { return a < b ? a : b; }
 INLINE vec pick(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec larger(vec a, vec b) { return pick(a > b, a, b); }
 
+/* Both reduce by halves, which keeps the chain of dependent operations short. */
 INLINE float sum_of(vec value) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += value[lane];
-    return sum;
+    float lanes[LANES];
+    store(lanes, value);
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int at = 0; at < half; at++) lanes[at] += lanes[at + half];
+    return lanes[0];
 }
 
 INLINE float largest_of(vec value) {
-    float best = value[0];
-    for (int lane = 1; lane < LANES; lane++) best = value[lane] > best ? value[lane] : best;
-    return best;
+    float lanes[LANES];
+    store(lanes, value);
+    UNROLLED for (int half = LANES / 2; half; half /= 2)
+        UNROLLED for (int at = 0; at < half; at++)
+            lanes[at] = lanes[at] > lanes[at + half] ? lanes[at] : lanes[at + half];
+    return lanes[0];
 }
 
 /* e^x = 2^n * e^r with |r| <= ln(2)/2, where seven Taylor terms reach fp32 precision.
