@@ -11,9 +11,6 @@ from kafka import (
     KafkaAdminClient,
     KafkaConsumer,
     KafkaProducer,
-    OffsetAndMetadata,
-    OffsetSpec,
-    TopicPartition,
 )
 from kafka.admin import ConfigResource, ConfigResourceType
 from kafka.errors import (
@@ -26,6 +23,7 @@ from kafka.errors import (
     TopicAlreadyExistsError,
     for_code,
 )
+from kafka.structs import OffsetAndMetadata, TopicPartition
 
 from ..schemas.errors import BrokerUnavailable, FatalError, first_line
 from .log import READ_AHEAD_BYTES, WRITE_TIMEOUT_S, Extent, Position, Record, Topic
@@ -33,6 +31,9 @@ from .writes import PendingWrites
 
 _TIMEOUT_MS = int(WRITE_TIMEOUT_S * 1000)
 _MAX_REPLICAS = 3
+
+# The protocol's stand-ins for a timestamp, when asking for offsets.
+_EARLIEST, _LATEST = -2, -1
 
 # A cluster creates its offsets topic at the first commit that it ever sees.
 _COORDINATOR_STARTING = (
@@ -64,7 +65,8 @@ class KafkaLog:
             "reconnect_backoff_max_ms": 1000,
         }
         try:
-            self._admin = KafkaAdminClient(**self._settings)
+            # Untyped, since pyright's bundled stubs describe kafka-python 2.
+            self._admin: Any = KafkaAdminClient(**self._settings)
             self._producer = KafkaProducer(
                 **self._settings,
                 delivery_timeout_ms=_TIMEOUT_MS,
@@ -140,7 +142,7 @@ class KafkaLog:
         with _translated():
             start, end = (
                 self._admin.list_partition_offsets({partition: spec})[partition].offset
-                for spec in (OffsetSpec.EARLIEST, OffsetSpec.LATEST)
+                for spec in (_EARLIEST, _LATEST)
             )
             return Extent(str(self._admin.describe_topics([topic])[0]["topic_id"]), start, end)
 

@@ -31,7 +31,8 @@ def load_engine(settings: EngineSettings) -> EngineCore:
     # On a CPU, fp32 is the quickest as well as exact.
     dtype = "float32" if settings.dtype == "auto" and device.type == "cpu" else settings.dtype
     try:
-        model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        load: Any = transformers.AutoModelForCausalLM.from_pretrained
+        model, loaded = load(
             settings.model_folder, dtype=dtype, use_safetensors=True, output_loading_info=True
         )
         model = model.to(device)

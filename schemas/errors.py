@@ -21,6 +21,7 @@ class Refusal(Exception):
         message: str,
         *,
         param: str | None = None,
+        reason: str | None = None,
         retry_after_s: float | None = None,
     ) -> None:
         super().__init__(message)
@@ -28,15 +29,15 @@ class Refusal(Exception):
         self.code = code
         self.message = message
         self.param = param
+        self.reason = reason
         self.retry_after_s = retry_after_s
 
     def body(self) -> dict[str, Any]:
         kind = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}.get(
             self.status, "invalid_request_error" if self.status < 500 else "server_error"
         )
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error | ({"reason": self.reason} if self.reason else {})}
 
 
 def invalid(param: str | None, message: str) -> Refusal:

@@ -35,9 +35,11 @@ class Job(BaseModel):
     finished_at: float | None
     expires_at: float = Field(description="The next deadline: to start, or else to finish.")
     attempts: int
-    queue_position: int | None = Field(None, description="An estimate; 1 is next.")
-    eta_s: float | None = Field(None, description="An estimate of the wait until it starts.")
-    waiting_reason: str | None = Field(None, description="Set when no worker can run it.")
+    queue_position: int | None = Field(default=None, description="An estimate; 1 is next.")
+    eta_s: float | None = Field(
+        default=None, description="An estimate of the wait until it starts."
+    )
+    waiting_reason: str | None = Field(default=None, description="Set when no worker can run it.")
     result: dict[str, Any] | None = Field(description="The reply that `url` would have given.")
     usage: Usage | None
     error: JobError | None
@@ -53,11 +55,40 @@ class JobList(BaseModel):
     has_more: bool
 
 
+class LaneReport(BaseModel):
+    depth: int
+    running: int
+    oldest_wait_s: float
+    configured_share: float
+    achieved_share: float | None = Field(description="Of the work done in the last minute.")
+
+
+class WorkerReport(BaseModel):
+    id: str
+    slots: int
+    running: int
+
+
+class ModelReport(BaseModel):
+    model: str
+    lanes: dict[Lane, LaneReport]
+    workers: list[WorkerReport]
+
+
+class QueueReport(BaseModel):
+    object: Literal["queue"] = "queue"
+    policy: str
+    capacity: int
+    models: list[ModelReport]
+    ignored_priority_headers: int = Field(description="On this replica, since it started.")
+
+
 class ErrorDetail(BaseModel):
     message: str
     type: str
     param: str | None
     code: str
+    reason: str | None = Field(default=None, description="For a 429 or 503: which limit was met.")
 
 
 class ErrorReply(BaseModel):

@@ -58,12 +58,12 @@ class Ticket(_Wire, frozen=True):
     n: int = 1
 
 
-class StoredTicket(_Wire, frozen=True):
-    """Stands in the lane's topic for a ticket that is kept in the file store."""
+class TicketHeader(_Wire, frozen=True):
+    """With `file`, this stands in the lane's topic for a ticket that is in the file store."""
 
     v: int
     id: str
-    file: str
+    file: str | None = None
 
 
 class _Event(_Wire, frozen=True, tag_field="type"):
@@ -108,6 +108,11 @@ class Accepted(_Event, frozen=True, tag="accepted"):
     @property
     def prompt_tokens(self) -> int:
         return sum(self.prompt_lengths)
+
+    @property
+    def prefill_tokens(self) -> int:
+        """Each choice computes its prompt for itself."""
+        return self.prompt_tokens * self.n
 
 
 class _Attempt(_Event, frozen=True):

@@ -1,0 +1,193 @@
+"""One process's seat at the log: it follows events, heartbeats and policy, and writes its own."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Protocol
+
+from pydantic import ValidationError
+
+from ..schemas import wire
+from ..schemas.errors import BrokerUnavailable, FatalError
+from ..schemas.policy import Policy
+from ..schemas.roster import HEARTBEAT_S, LEASE_S, Roster
+from .log import WRITE_TIMEOUT_S, Log, Position, Record
+from .topics import Topics
+
+logger = logging.getLogger("fairlane.log")
+
+POLICY_KEY = b"policy"
+
+# Enough to hold the latest heartbeat of every process, without reading the topic's whole past.
+_RECENT_HEARTBEATS = 1000
+
+
+class EventSink(Protocol):
+    def resume(self, topic_id: str, start: int, end: int) -> int:
+        """The offset from which the sink wants the topic."""
+        ...
+
+    def apply(self, offset: int, at: float, events: list[wire.Event]) -> None: ...
+
+
+class Member:
+    """Used from one event loop. Its coroutines raise `BrokerUnavailable` within seconds."""
+
+    def __init__(self, log: Log, topics: Topics, role: str) -> None:
+        self.log = log
+        self.topics = topics
+        self.id = f"{role}-{uuid.uuid4().hex[:12]}"
+        self.roster = Roster(self.id)
+        self.policy = Policy()
+        self.policy_record: wire.PolicyRecord | None = None
+        self.control: dict[bytes, bytes] = {}
+        # Workers set this, and it goes out with each heartbeat.
+        self.capacity: wire.Capacity | None = None
+        # Set once everything that was in the log at start-up has been read.
+        self.caught_up = asyncio.Event()
+        self.connected = False
+        self._sinks: dict[str, EventSink] = {}
+        self._next: dict[str, int] = {}
+        self._progress = asyncio.Event()
+        self._clock_offset = time.time() - time.monotonic()
+        self._leaving = False
+
+    def now(self) -> float:
+        """The broker's clock, by which deadlines are judged."""
+        return time.monotonic() + self._clock_offset
+
+    async def run(self, sinks: Mapping[str, EventSink]) -> None:
+        """Feed each model's events to its sink, until cancelled."""
+        topics = self.topics
+        self._sinks = {topics.events(model): sink for model, sink in sinks.items()}
+        try:
+            await asyncio.to_thread(self.log.ensure, topics.needed_for(list(sinks)))
+            await self._beat()
+            ends = {}
+            for topic in (topics.control, topics.heartbeats, *self._sinks):
+                topic_id, start, ends[topic] = await asyncio.to_thread(self.log.extent, topic)
+                if topic in self._sinks:
+                    start = self._sinks[topic].resume(topic_id, start, ends[topic])
+                elif topic == topics.heartbeats:
+                    start = max(start, ends[topic] - _RECENT_HEARTBEATS)
+                self._next[topic] = start
+        except BrokerUnavailable as error:
+            raise FatalError(f"cannot set up the topics: {error}") from error
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._follow(ends))
+            tasks.create_task(self._keep_beating())
+
+    async def append(self, topic: str, value: bytes, key: bytes | None = None) -> Position:
+        return await asyncio.wrap_future(self.log.append(topic, value, key))
+
+    async def publish(self, model: str, events: list[wire.Event]) -> None:
+        """Returns once the events are in the log and this process has folded them."""
+        topic = self.topics.events(model)
+        writes = [self.append(topic, record) for record in wire.encode_events(events)]
+        positions = await asyncio.gather(*writes)
+        await self._read_up_to(topic, positions[-1].offset + 1)
+
+    async def set_control(self, key: bytes, value: bytes) -> None:
+        position = await self.append(self.topics.control, value, key)
+        await self._read_up_to(self.topics.control, position.offset + 1)
+
+    async def set_policy(self, policy: Policy, file_digest: str | None = None) -> None:
+        files = self.policy_record.files if self.policy_record else ()
+        if file_digest:
+            files = (*files[-999:], file_digest)
+        record = wire.PolicyRecord(wire.VERSION, policy.as_json(only_stated=True), files)
+        await self.set_control(POLICY_KEY, wire.encode(record))
+
+    async def catch_up(self) -> None:
+        """Fold every event that any process had published before this call."""
+        for topic in self._sinks:
+            extent = await asyncio.to_thread(self.log.extent, topic)
+            await self._read_up_to(topic, extent.end)
+
+    async def leave(self) -> None:
+        """Spare the others the wait for this process's lease to run out."""
+        self._leaving = True
+        if self.connected:
+            with suppress(BrokerUnavailable):
+                await self._beat()
+
+    async def _read_up_to(self, topic: str, end: int) -> None:
+        try:
+            async with asyncio.timeout(WRITE_TIMEOUT_S):
+                while self._next[topic] < end:
+                    await self._progress.wait()
+        except TimeoutError:
+            raise BrokerUnavailable("this process is behind in reading the log") from None
+
+    async def _follow(self, ends: dict[str, int]) -> None:
+        loop = asyncio.get_running_loop()
+        thread = ThreadPoolExecutor(1, "log-read")
+        reader = await loop.run_in_executor(thread, self.log.reader, dict(self._next))
+        try:
+            while True:
+                if not self.caught_up.is_set() and all(self._next[t] >= ends[t] for t in ends):
+                    self.caught_up.set()
+                try:
+                    records = await loop.run_in_executor(thread, reader.poll, 0.5)
+                except BrokerUnavailable as error:
+                    logger.warning("cannot read the log: %s", error)
+                    await asyncio.sleep(1)
+                    continue
+                for record in records:
+                    self._take(record)
+                    self._next[record.topic] = record.offset + 1
+                self._progress.set()
+                self._progress.clear()
+        finally:
+            thread.submit(reader.close)
+            thread.shutdown(wait=False)
+
+    def _take(self, record: Record) -> None:
+        problems: list[wire.Undecodable] = []
+        try:
+            if sink := self._sinks.get(record.topic):
+                events, problems = wire.decode_events(record.value)
+                sink.apply(record.offset, record.at, events)
+            elif record.topic == self.topics.heartbeats:
+                self.roster.hear(wire.decode(record.value, wire.Heartbeat), record.at)
+            elif record.key == POLICY_KEY:
+                self._take_policy(record.value)
+            elif record.key:
+                self.control[record.key] = record.value
+        except wire.Undecodable as problem:
+            problems = [problem]
+        for problem in problems:
+            logger.warning("skipped offset %d of %s: %s", record.offset, record.topic, problem)
+
+    def _take_policy(self, value: bytes) -> None:
+        try:
+            record = wire.decode(value, wire.PolicyRecord)
+            self.policy = Policy.model_validate(record.policy, extra="ignore")
+        except (wire.Undecodable, ValidationError):
+            # Going on under an older policy could honour a key that has been revoked.
+            raise FatalError("the policy in the log is one that this release cannot read") from None
+        self.policy_record = record
+
+    async def _beat(self) -> None:
+        beat = wire.Heartbeat(wire.VERSION, self.id, LEASE_S, self.capacity, self._leaving)
+        position = await self.append(self.topics.heartbeats, wire.encode(beat))
+        self._clock_offset = position.at - time.monotonic()
+        self.connected = True
+
+    async def _keep_beating(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            was_connected = self.connected
+            try:
+                await self._beat()
+            except BrokerUnavailable as error:
+                self.connected = False
+                if was_connected:
+                    logger.warning("the broker is not answering: %s", error)
+            else:
+                if not was_connected:
+                    logger.info("the broker is answering again")

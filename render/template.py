@@ -1,0 +1,50 @@
+"""Chat templates, in the dialect of Jinja that transformers defines."""
+
+import json
+import re
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..schemas.errors import first_line, invalid
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        # `generation` blocks only mark text for training.
+        source = re.sub(r"(\{%-?\s*)generation(\s*-?%\})", r"\1if true\2", source)
+        source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
+        helpers = {"raise_exception": _raise, "strftime_now": _strftime_now}
+        defaults = {"tools": None, "documents": None}
+        self._template = environment.from_string(source, helpers | defaults | special_tokens)
+
+    def render(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        try:
+            return self._template.render(variables | given)
+        except (
+            Exception
+        ) as error:  # a template can fail in any way on values that it did not expect
+            problem = first_line(error)[:300]
+            raise invalid("messages", f"The chat template refused `messages`: {problem}") from None
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which would change the prompt."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

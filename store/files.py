@@ -1,0 +1,61 @@
+"""The file store, for anything too large for a record. Every method blocks."""
+
+import os
+import time
+import uuid
+from contextlib import suppress
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from ..schemas.errors import FatalError, first_line
+
+_MARKER = "marker"
+_TICKETS = "tickets"
+_DAY_S = 86400
+
+
+class FileStore:
+    """Methods raise `OSError`."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._fs, self._root = fsspec.url_to_fs(url)
+            if not self._fs.exists(self._path(_MARKER)):
+                self._write(_MARKER, uuid.uuid4().hex.encode())
+            # Processes that read the same marker share the same store.
+            self.marker = self.read(_MARKER)
+        except (OSError, ValueError, ImportError) as error:
+            raise FatalError(f"cannot use --files-url: {first_line(error)}") from error
+
+    def put_ticket(self, data: bytes) -> str:
+        """Returns the file's name. Tickets are filed by day, so that old ones are easy to find."""
+        name = f"{_TICKETS}/{int(time.time() // _DAY_S)}/{uuid.uuid4().hex}.json"
+        self._write(name, data)
+        return name
+
+    def read(self, name: str) -> bytes:
+        return self._fs.cat_file(self._path(name))
+
+    def delete_tickets(self, before: float) -> None:
+        # Another replica may be deleting the same folders.
+        with suppress(FileNotFoundError):
+            for folder in self._fs.ls(self._path(_TICKETS), detail=False):
+                day = folder.rstrip("/").rpartition("/")[2]
+                if day.isdigit() and (int(day) + 1) * _DAY_S < before:
+                    self._fs.rm(folder, recursive=True)
+
+    def _path(self, name: str) -> str:
+        if ".." in name.split("/"):
+            raise FileNotFoundError(name)
+        return f"{self._root.rstrip('/')}/{name}"
+
+    def _write(self, name: str, data: bytes) -> None:
+        path = self._path(name)
+        self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        with self._fs.open(path, "wb") as file:
+            file.write(data)
+            if isinstance(self._fs, LocalFileSystem):
+                # The job is acknowledged as durable right after this.
+                file.flush()
+                os.fsync(file.fileno())
