@@ -1,0 +1,37 @@
+"""Commits each lane's oldest unfinished ticket, so that ordinary Kafka lag tools work."""
+
+import asyncio
+from contextlib import suppress
+
+from ..broker.member import Member
+from ..schemas import wire
+from ..schemas.errors import BrokerUnavailable
+from ..schemas.lanes import Lane
+from ..store.view import JobView
+
+_EVERY_S = 5.0
+
+
+class OffsetCommitter:
+    def __init__(self, member: Member, model: str, view: JobView) -> None:
+        self._member = member
+        self._model = model
+        self._view = view
+        self._ends: dict[Lane, int] = {}
+
+    def note(self, spec: wire.Accepted) -> None:
+        self._ends[spec.lane] = max(self._ends.get(spec.lane, 0), spec.ticket_offset + 1)
+
+    async def run(self) -> None:
+        topics, committed = self._member.topics, {}
+        while True:
+            await asyncio.sleep(_EVERY_S)
+            oldest = dict(self._ends)
+            for job in self._view.live.values():
+                oldest[job.spec.lane] = min(oldest[job.spec.lane], job.spec.ticket_offset)
+            if oldest != committed:
+                offsets = {topics.jobs(self._model, lane): at for lane, at in oldest.items()}
+                group = topics.worker_group(self._model)
+                with suppress(BrokerUnavailable):
+                    await asyncio.to_thread(self._member.log.commit, group, offsets)
+                    committed = oldest

@@ -1,0 +1,113 @@
+"""One attempt at a job: tokens in from the engine, events out for the log."""
+
+from dataclasses import dataclass, field
+
+from tokenizers import Tokenizer
+
+from ..engine.interface import Request, SequenceId, Token
+from ..render.text import TextStream
+from ..schemas import wire
+from .dispatch import Holding
+
+# Output that nobody watches is published this often, which bounds the work that a crash repeats.
+_CHECKPOINT_S = 2.0
+
+
+@dataclass(slots=True)
+class _Choice:
+    stream: TextStream
+    # How many tokens have been handed over for publishing.
+    position: int
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    closed: bool = False
+
+
+class Run:
+    def __init__(self, holding: Holding, worker: str) -> None:
+        self.job = holding.job
+        self.attempt = holding.attempt
+        self._holding = holding
+        self._author = (holding.job.id, holding.attempt, worker)
+        self._choices: list[_Choice] = []
+        self._published_at = holding.progressed_at
+        self._last_word: wire.Event | None = None
+        self.closed = False
+
+    def begin(self, ticket: wire.Ticket, tokenizer: Tokenizer, max_model_len: int) -> list[Request]:
+        """Rebuild each choice from the output so far, and say what is left for the engine."""
+        job, requests = self.job, []
+        for index, folded in enumerate(job.choices):
+            prompt = ticket.prompts[index // ticket.n]
+            stream = TextStream(tokenizer, prompt, ticket.sampling)
+            choice = _Choice(stream, len(folded.token_ids), closed=bool(folded.finish_reason))
+            self._choices.append(choice)
+            if choice.closed:
+                continue
+            for token_id in folded.token_ids:
+                stream.push(token_id)
+            if len(prompt) + choice.position >= max_model_len:
+                choice.text = stream.flush("length")
+                continue
+            requests.append(
+                Request(
+                    id=SequenceId(job.id, self.attempt, index),
+                    prompt=prompt,
+                    sampling=ticket.sampling,
+                    standing=self._holding.standing,
+                    arrived_at=job.created_at,
+                    watched=job.spec.stream,
+                    generated=list(folded.token_ids),
+                )
+            )
+        return requests
+
+    @property
+    def sequence_ids(self) -> list[SequenceId]:
+        return [SequenceId(self.job.id, self.attempt, n) for n in range(len(self._choices))]
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.closed or choice.stream.finish_reason for choice in self._choices)
+
+    def take(self, token: Token) -> bool:
+        """Returns whether the choice is over. After a stop string the engine does not know that."""
+        choice = self._choices[token.id.choice]
+        if not choice.stream.finish_reason:
+            choice.token_ids.append(token.token_id)
+            choice.text += choice.stream.push(token.token_id, token.finish_reason)
+        return choice.stream.finish_reason is not None
+
+    def fail(self, code: str, message: str) -> None:
+        self._last_word = wire.Failed(*self._author, code, message)
+
+    def release(self) -> None:
+        if not self.finished:
+            self._last_word = wire.Released(*self._author)
+
+    def is_due(self, now: float) -> bool:
+        # A client that waits for the whole reply is not watching; any other may be.
+        watched = self.job.spec.stream or self.job.spec.waiter is None
+        overdue = now - self._published_at >= _CHECKPOINT_S
+        return watched or overdue or self.finished or self._last_word is not None
+
+    def drain(self, now: float) -> list[wire.Event]:
+        """The events that have not been handed over yet."""
+        if self.closed:
+            return []
+        self._published_at = now
+        events: list[wire.Event] = []
+        for index, choice in enumerate(self._choices):
+            stream = choice.stream
+            if not choice.closed and (choice.token_ids or stream.finish_reason):
+                content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
+                events.append(wire.Output(*self._author, index, choice.position, *content))
+                choice.position += len(choice.token_ids)
+                choice.token_ids, choice.text = [], ""
+                choice.closed = stream.finish_reason is not None
+        if self._last_word is None and self.finished:
+            self._last_word = wire.Completed(*self._author, [c.position for c in self._choices])
+        if self._last_word is not None:
+            self.closed = True
+            events.append(self._last_word)
+        return events

@@ -1,0 +1,230 @@
+"""The worker: it claims what the dispatcher picks, feeds the engine, and publishes the output."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from ..broker.member import Member
+from ..engine.interface import Engine, Report, Request, SequenceId
+from ..render.model import Model
+from ..schemas import wire
+from ..schemas.errors import BrokerUnavailable
+from ..schemas.fold import JobState, expiry
+from ..store.files import FileStore
+from ..store.view import JobView
+from .dispatch import Dispatcher, Holding
+from .offsets import OffsetCommitter
+from .run import Run
+from .tickets import BadTicket, Tickets
+
+logger = logging.getLogger("fairlane.worker")
+
+_TICK_S = 0.25
+_GRACE_TICK_S = 0.05
+_RETRY_S = 0.5
+
+
+class Worker:
+    def __init__(
+        self, member: Member, model: Model, view: JobView, files: FileStore, engine: Engine
+    ) -> None:
+        limits = engine.limits
+        member.capacity = wire.Capacity(
+            model.name,
+            model.fingerprint,
+            limits.max_num_seqs,
+            limits.kv_tokens,
+            limits.max_model_len,
+        )
+        self._member = member
+        self._model = model
+        self._view = view
+        self._engine = engine
+        self._dispatcher = Dispatcher(member.id, member.capacity)
+        self._tickets = Tickets(member, model.name, files)
+        self._offsets = OffsetCommitter(member, model.name, view)
+        # A run stays here until the fold shows that the job has ended or is no longer ours.
+        self._runs: dict[str, Run] = {}
+        self._unpublished: dict[str, Run] = {}
+        self._may_claim = asyncio.Event()
+        self._may_publish = asyncio.Event()
+        self._publishing = asyncio.Lock()
+        self._stopping = False
+        view.listener = self._on_change
+
+    async def run(self) -> None:
+        await self._member.caught_up.wait()
+        # History is not held against anyone.
+        self._dispatcher.ledger.settle(())
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_claiming(tasks))
+            tasks.create_task(self._keep_publishing())
+            tasks.create_task(self._offsets.run())
+            async for report in self._engine.reports():
+                self._on_report(report)
+
+    async def hand_back(self) -> None:
+        """Stop, and release every job with its progress, for another worker to go on with."""
+        self._stopping = True
+        for run in self._runs.values():
+            self._release(run)
+        if self._member.connected:
+            await self._publish()
+
+    def _on_change(self, job: JobState, event: wire.Event | None) -> None:
+        self._dispatcher.observe(job, event)
+        if isinstance(event, wire.Output):
+            return
+        self._offsets.note(job.spec)
+        run = self._runs.get(job.id)
+        if run and (job.owner, job.attempt) != (self._member.id, run.attempt):
+            self._drop(run)
+        self._may_claim.set()
+
+    def _on_report(self, report: Report) -> None:
+        now, dispatcher = self._member.now(), self._dispatcher
+        for sequence_id, tokens in report.prefilled:
+            dispatcher.charge(sequence_id.job, tokens, 0, now)
+        stopped: list[SequenceId] = []
+        for token in report.tokens:
+            run = self._runs.get(token.id.job)
+            if run is None or run.attempt != token.id.attempt or run.closed:
+                continue
+            dispatcher.charge(token.id.job, 0, 1, now)
+            if run.take(token):
+                if not token.finish_reason:
+                    stopped.append(token.id)
+                if run.finished:
+                    dispatcher.let_go(run.job)
+                    self._may_claim.set()
+            if run.is_due(now):
+                self._queue_for_publishing(run)
+        if stopped:
+            self._engine.abort(stopped)
+        dispatcher.settle(now, report.unserved)
+
+    async def _keep_claiming(self, tasks: asyncio.TaskGroup) -> None:
+        dispatcher, tended_at = self._dispatcher, 0.0
+        while not self._stopping:
+            now = self._member.now()
+            if abs(now - tended_at) >= _TICK_S:
+                tended_at = now
+                if overdue := self._tend(now):
+                    tasks.create_task(self._expire(overdue))
+            dispatcher.fleet.peers = self._member.roster.workers(self._model.name)
+            dispatcher.fleet.peers.pop(self._member.id, None)
+            self._may_claim.clear()
+            if self._member.connected and (claims := dispatcher.claim(now)):
+                tasks.create_task(self._start(claims))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    _GRACE_TICK_S if dispatcher.fleet.is_waiting else _TICK_S
+                ):
+                    await self._may_claim.wait()
+
+    def _tend(self, now: float) -> list[JobState]:
+        """Follow the policy, and see to orphans and stalls. Returns own jobs past their timeout."""
+        member, dispatcher = self._member, self._dispatcher
+        waiting = len(self._view.live) - len(dispatcher.fleet.running)
+        dispatcher.set_rules(member.policy.share_rules(now, waiting))
+        dispatcher.settle(now)
+        for job, owner in dispatcher.fleet.running.values():
+            # Ours without a run means that a write failed and may yet land. A new attempt voids it.
+            if job.id not in self._runs if owner == member.id else member.roster.is_dead(owner):
+                dispatcher.offer(job)
+        for holding in dispatcher.stalled(now):
+            if run := self._runs.get(holding.job.id):
+                self._release(run)
+        if self._runs:
+            self._share_ledger()
+        return [run.job for run in self._runs.values() if run.job.finish_by < now]
+
+    async def _expire(self, jobs: list[JobState]) -> None:
+        """API replicas do this too, but a worker must not run on if none is up."""
+        with suppress(BrokerUnavailable):
+            await self._member.publish(self._model.name, [expiry(job) for job in jobs])
+
+    async def _start(self, claims: list[Holding]) -> None:
+        member = self._member
+        events: list[wire.Event] = [wire.Started(c.job.id, c.attempt, member.id) for c in claims]
+        outcome, *tickets = await asyncio.gather(
+            member.publish(self._model.name, events),
+            *(self._tickets.fetch(claim.job.spec) for claim in claims),
+            return_exceptions=True,
+        )
+        requests: list[Request] = []
+        lost: list[Holding] = []
+        for claim, ticket in zip(claims, tickets, strict=True):
+            won = (claim.job.owner, claim.job.attempt) == (member.id, claim.attempt)
+            if won and not self._stopping and isinstance(ticket, wire.Ticket | BadTicket):
+                requests += self._begin(claim, ticket)
+            else:
+                lost.append(claim)
+        if requests:
+            self._share_ledger()
+            self._engine.add(requests)
+
+        raised = (each for each in (outcome, *tickets) if isinstance(each, BaseException))
+        if errors := [error for error in raised if not isinstance(error, BadTicket)]:
+            if not isinstance(errors[0], BrokerUnavailable | OSError):
+                raise errors[0]
+            logger.warning("could not start %d jobs yet: %s", len(lost), errors[0])
+            await asyncio.sleep(_RETRY_S)
+        for claim in lost:
+            if self._dispatcher.held.get(claim.job.id) is claim:
+                self._dispatcher.let_go(claim.job)
+                self._may_claim.set()
+
+    def _begin(self, claim: Holding, ticket: wire.Ticket | BadTicket) -> list[Request]:
+        run = self._runs[claim.job.id] = Run(claim, self._member.id)
+        requests: list[Request] = []
+        if isinstance(ticket, BadTicket):
+            logger.error("job %s failed: %s", claim.job.id, ticket)
+            run.fail("bad_ticket", str(ticket))
+        else:
+            requests = run.begin(ticket, self._model.tokenizer, self._engine.limits.max_model_len)
+        if not requests:
+            self._queue_for_publishing(run)
+        return requests
+
+    def _share_ledger(self) -> None:
+        self._engine.set_shares(self._dispatcher.ledger, self._dispatcher.backlog.flows())
+
+    def _release(self, run: Run) -> None:
+        self._engine.abort(run.sequence_ids)
+        run.release()
+        self._queue_for_publishing(run)
+
+    def _drop(self, run: Run) -> None:
+        if self._runs.get(run.job.id) is not run:
+            return
+        del self._runs[run.job.id]
+        self._unpublished.pop(run.job.id, None)
+        if not run.finished:
+            self._engine.abort(run.sequence_ids)
+        holding = self._dispatcher.held.get(run.job.id)
+        if holding and holding.attempt == run.attempt:
+            self._dispatcher.let_go(run.job)
+
+    def _queue_for_publishing(self, run: Run) -> None:
+        self._unpublished[run.job.id] = run
+        self._may_publish.set()
+
+    async def _keep_publishing(self) -> None:
+        while True:
+            await self._may_publish.wait()
+            self._may_publish.clear()
+            await self._publish()
+
+    async def _publish(self) -> None:
+        """One write at a time: output gathers meanwhile, so a slow broker gets larger records."""
+        async with self._publishing:
+            runs, self._unpublished = list(self._unpublished.values()), {}
+            now = self._member.now()
+            if events := [event for run in runs for event in run.drain(now)]:
+                try:
+                    await self._member.publish(self._model.name, events)
+                except BrokerUnavailable as error:
+                    logger.warning("%d jobs will resume from the log: %s", len(runs), error)
+                    for run in runs:
+                        self._drop(run)
