@@ -1,0 +1,59 @@
+"""The FastAPI application. Every error leaves it in OpenAI's shape."""
+
+from http import HTTPStatus
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ..schemas.errors import BrokerUnavailable, Refusal, invalid
+from ..schemas.replies import ErrorReply
+from .admin_routes import admin_routes
+from .incoming import Door
+from .job_routes import job_routes
+from .openai_routes import openai_routes
+from .openapi import complete_document
+from .outgoing import error_response
+
+
+def create_app(door: Door) -> FastAPI:
+    app = FastAPI(
+        title="Fairlane",
+        summary="Chat, background jobs and offline reports on the same GPUs.",
+        version=version("fairlane"),
+        redoc_url=None,
+        responses={
+            "4XX": {"model": ErrorReply, "description": "The request is at fault."},
+            "5XX": {"model": ErrorReply, "description": "The job was refused or did not complete."},
+        },
+    )
+    for routes in (openai_routes, job_routes, admin_routes):
+        app.include_router(routes(door))
+    expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, _answer)
+    complete_document(app)
+    return app
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    match error:
+        case Refusal():
+            return error_response(error)
+        case BrokerUnavailable():
+            message = f"The broker is unavailable: {error}."
+            return error_response(Refusal(503, "broker_unavailable", message, retry_after_s=2))
+        case RequestValidationError():
+            problem = error.errors()[0]
+            name = str(problem["loc"][-1])
+            return error_response(invalid(name, f"`{name}`: {problem['msg']}."))
+        case HTTPException():
+            status = HTTPStatus(error.status_code)
+            message = f"{status.phrase}: {request.method} {request.url.path[:200]}"
+            return error_response(Refusal(status, status.name.lower(), message), error.headers)
+        case ClientDisconnect():
+            return error_response(invalid(None, "The body was cut short."))
+        case _:
+            return error_response(Refusal(500, "internal_error", "The server failed; see its log."))

@@ -1,0 +1,99 @@
+"""Reads what a request carries: its caller, its priority header and its body."""
+
+import codecs
+import logging
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+
+from ..schemas.errors import Refusal, invalid
+from ..schemas.validation import describe
+from . import priority
+from .auth import Caller, identify
+from .service import Service
+
+logger = logging.getLogger("fairlane.api")
+
+# Each `{` and `[` becomes a Python object some fifty times its size, all under the GIL.
+_MAX_CONTAINERS = 200_000
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+@dataclass(frozen=True, slots=True)
+class Door:
+    """What every route needs before it can act."""
+
+    service: Service
+    max_body_bytes: int
+    # Whether a policy without tenants lets anyone in.
+    may_be_open: bool
+
+    def require_ready(self) -> None:
+        if not self.service.ready:
+            message = "The server has not finished reading the log."
+            raise Refusal(503, "not_ready", message, retry_after_s=1)
+
+    def caller(self, request: Request) -> Caller:
+        self.require_ready()
+        authorization = request.headers.get("authorization")
+        return identify(self.service.member.policy, authorization, self.may_be_open)
+
+    def header_priority(self, request: Request) -> int | None:
+        service = self.service
+        if (value := request.headers.get(priority.HEADER)) is None:
+            return None
+        parsed = priority.parse_header(value, service.member.policy.queue.strict_priority_header)
+        if parsed != "ignored":
+            return parsed
+        count = service.ignored_priority_headers = service.ignored_priority_headers + 1
+        if count.bit_count() == 1:
+            logger.warning(
+                "ignored an %s that is not an integer (%d so far)", priority.HEADER, count
+            )
+        return None
+
+    async def body(self, request: Request) -> bytes:
+        headers = request.headers
+        # Any web page can make a browser post a form to loopback; JSON needs the server's consent.
+        if "origin" in headers and not headers.get("content-type", "").startswith(
+            "application/json"
+        ):
+            raise Refusal(415, "unsupported_media_type", "Content-Type must be application/json.")
+        if headers.get("content-encoding", "identity").lower() != "identity":
+            raise Refusal(415, "unsupported_media_type", "Content-Encoding is not supported.")
+        message = f"The body is larger than the limit of {self.max_body_bytes} bytes."
+        if int(headers.get("content-length", 0)) > self.max_body_bytes:
+            raise Refusal(413, "body_too_large", message)
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > self.max_body_bytes:
+                raise Refusal(413, "body_too_large", message)
+        return bytes(body)
+
+
+def parse_json(data: bytes) -> Any:
+    """Takes a byte order mark and UTF-16 too, as Windows tools write them."""
+    try:
+        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            data = data.decode("utf-16").encode()
+        data = data.removeprefix(codecs.BOM_UTF8)
+        if data.count(b"{") + data.count(b"[") > _MAX_CONTAINERS:
+            message = f"The body has more than the limit of {_MAX_CONTAINERS} opening brackets."
+            raise Refusal(413, "body_too_large", message)
+        return from_json(data, allow_inf_nan=False)
+    except UnicodeError:
+        raise Refusal(400, "invalid_json", "The body is not valid UTF-8 or UTF-16.") from None
+    except ValueError as error:
+        raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
+
+
+def validate(kind: type[_Model], value: object, prefix: str = "") -> _Model:
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        raise invalid(*describe(error, prefix)) from None

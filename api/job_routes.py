@@ -1,0 +1,156 @@
+"""Jobs that outlive their client's connection."""
+
+import dataclasses
+import hashlib
+import re
+from collections.abc import AsyncGenerator
+from typing import Annotated, Literal
+
+import msgspec
+from fastapi import APIRouter, Header, Query, Request, Response
+
+from ..schemas.errors import Refusal, invalid
+from ..schemas.fold import Delta, Status
+from ..schemas.lanes import Lane
+from ..schemas.replies import Job, JobList
+from ..schemas.requests import REQUEST_TYPES, GenerationRequest, JobRequest
+from .incoming import Door, parse_json, validate
+from .openapi import takes
+from .outgoing import EventStream, data_frame, follow_journal, job_headers, until_disconnect
+from .reports import describe_job
+from .service import Found, Service, Submission
+
+MAX_WAIT_S = 3600
+_LAST_EVENT_ID = "done"
+
+
+def job_routes(door: Door) -> APIRouter:
+    router, service = APIRouter(prefix="/v1/jobs", tags=["Jobs"]), door.service
+
+    @router.post("", status_code=202, openapi_extra=takes(JobRequest))
+    async def submit_job(
+        request: Request,
+        response: Response,
+        key: Annotated[
+            str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)
+        ] = None,
+    ) -> Job:
+        """Queue a job. The answer comes once the broker has acknowledged it."""
+        caller, data = door.caller(request), await door.body(request)
+        priority = door.header_priority(request)
+
+        def parse() -> Submission:
+            job = validate(JobRequest, raw := parse_json(data))
+            body: GenerationRequest = validate(REQUEST_TYPES[job.url], job.body, "body")
+            submission = Submission(caller, job.url, body, len(data), priority, job)
+            if key is None:
+                return submission
+            digest = hashlib.sha256(msgspec.json.encode(raw, order="sorted")).hexdigest()[:32]
+            return dataclasses.replace(submission, idempotency_key=key, request_digest=digest)
+
+        found = await service.submit(await service.compute(len(data), parse))
+        response.headers.update(job_headers(found) | {"Location": f"/v1/jobs/{found.job.id}"})
+        return _public(service, found)
+
+    @router.get("")
+    async def list_jobs(
+        request: Request,
+        status: Status | None = None,
+        lane: Lane | None = None,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> JobList:
+        """The caller's jobs, newest first. For the next page, pass `last_id` as `after`."""
+        caller, newest_first = door.caller(request), order == "desc"
+        try:
+            cursor = (await service.find(caller, after)).job if after else None
+        except Refusal:
+            raise invalid("after", "`after` is not the id of a job.") from None
+        now = service.member.now()
+        jobs = [
+            Found(queue, job)
+            for queue in service.queues.values()
+            for job in queue.view.page(
+                caller.tenant,
+                now,
+                limit + 1,
+                status=status,
+                lane=lane,
+                after=cursor,
+                newest_first=newest_first,
+            )
+        ]
+        jobs.sort(key=lambda found: (found.job.created_at, found.job.id), reverse=newest_first)
+        page = [_public(service, found) for found in jobs[:limit]]
+        first_id, last_id = (page[0].id, page[-1].id) if page else (None, None)
+        return JobList(data=page, first_id=first_id, last_id=last_id, has_more=len(jobs) > limit)
+
+    @router.get("/{job_id}")
+    async def get_job(
+        request: Request, job_id: str, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
+    ) -> Job:
+        """The job. `wait` holds the request until the job ends or that many seconds pass."""
+        found = await service.find(door.caller(request), job_id)
+        if wait and not found.job.ended:
+            await until_disconnect(request.receive, service.wait(found, wait))
+        return _public(service, found)
+
+    @router.get("/{job_id}/events", response_class=EventStream, status_code=200)
+    async def stream_job(
+        request: Request,
+        job_id: str,
+        last_id: Annotated[str | None, Header(alias="Last-Event-ID")] = None,
+    ) -> Response:
+        """Server-sent events: `status`, `delta`, and last `done`. Leaving does not cancel."""
+        found = await service.find(door.caller(request), job_id)
+        start = await _resume_point(service, found, last_id)
+        if start is None:
+            return Response(status_code=204)
+        return EventStream(_events(service, found, start), job_headers(found))
+
+    @router.post("/{job_id}/cancel")
+    async def cancel_job(request: Request, job_id: str) -> Job:
+        """Safe to repeat. A job that has ended stays as it is."""
+        found = await service.find(door.caller(request), job_id)
+        await service.cancel(found)
+        return _public(service, found)
+
+    return router
+
+
+def _public(service: Service, found: Found) -> Job:
+    return describe_job(found.queue, found.job, service.member.now())
+
+
+async def _resume_point(service: Service, found: Found, last_id: str | None) -> int | None:
+    """The index of the first journal entry to send, or None if the client has had `done`."""
+    if not last_id:
+        return 0
+    job = found.job
+    index = int(last_id) if re.fullmatch(r"[0-9]{1,12}", last_id) else None
+    if not job.ended and (index is None or index >= len(job.journal)):
+        # The client may come from a replica that was further on.
+        await service.member.catch_up()
+    if last_id == _LAST_EVENT_ID and job.ended:
+        return None
+    if index is None or index >= len(job.journal):
+        raise invalid("Last-Event-ID", "Last-Event-ID is not the id of an event of this job.")
+    return index + 1
+
+
+async def _events(service: Service, found: Found, start: int) -> AsyncGenerator[bytes]:
+    def frame(event_id: int | str, name: str, data: object) -> bytes:
+        return f"id: {event_id}\nevent: {name}\n".encode() + data_frame(data)
+
+    def frames(index: int, entry: Status | Delta) -> bytes:
+        if isinstance(entry, Status):
+            return frame(index, "status", {"id": found.job.id, "status": entry})
+        delta = {"index": entry.choice, "text": entry.text}
+        return frame(index, "delta", delta) if entry.text else b""
+
+    async for data in follow_journal(service, found, start, frames):
+        # One newline only: after an `id:` line, OpenAI's client takes a blank line for an event.
+        yield data or b": keep-alive\n"
+    if found.job.ended:
+        yield frame(_LAST_EVENT_ID, "done", _public(service, found).model_dump(mode="json"))

@@ -1,0 +1,40 @@
+"""Describes the request bodies, which the routes read themselves in order to bound their cost."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from ..schemas.policy import Policy
+from ..schemas.requests import ChatRequest, CompletionRequest, JobRequest
+from .priority import HEADER
+
+_REFERENCE = "#/components/schemas/{model}"
+_BODIES = (ChatRequest, CompletionRequest, JobRequest, Policy)
+
+
+def takes(body: type[BaseModel], prioritised: bool = True) -> dict[str, Any]:
+    """A route's `openapi_extra`."""
+    assert body in _BODIES
+    schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+    header = {
+        "name": HEADER,
+        "in": "header",
+        "description": "0 or less is interactive, 1 to 9 standard, 10 or more batch.",
+        "schema": {"type": "integer", "format": "int32"},
+    }
+    return {
+        "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}},
+        "parameters": [header] if prioritised else [],
+    }
+
+
+def complete_document(app: FastAPI) -> None:
+    """Call once all routes are in place. FastAPI goes on serving the document edited here."""
+    document = app.openapi()
+    _, bodies = models_json_schema([(b, "validation") for b in _BODIES], ref_template=_REFERENCE)
+    components = document["components"]
+    components["schemas"] |= bodies["$defs"]
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    document["security"] = [{}, {"key": []}]

@@ -1,0 +1,62 @@
+"""uvicorn, on a socket that is bound before anything slow happens."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from ..schemas.errors import FatalError
+
+
+class Listener:
+    def __init__(self, host: str, port: int) -> None:
+        self._where = f"{host}:{port}"
+        with self._explained():
+            family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            self.socket = socket.socket(family, socket.SOCK_STREAM)
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.socket.bind(address)
+        bound, port = self.socket.getsockname()[:2]
+        self.is_loopback = ipaddress.ip_address(bound).is_loopback
+        self.url = f"http://[{bound}]:{port}" if ":" in bound else f"http://{bound}:{port}"
+
+    def listen(self) -> None:
+        with self._explained():
+            self.socket.listen()
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise FatalError(
+                f"cannot listen on {self._where}: {reason}; see --host and --port"
+            ) from error
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, app: FastAPI, listener: Listener) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                # Longer than clients and proxies keep an idle connection, so that they close first.
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=10,
+            )
+        )
+        listener.listen()
+        self.task = asyncio.create_task(self.serve([listener.socket]))
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The process handles signals itself, since it has more to stop than HTTP."""
+        yield

@@ -1,0 +1,100 @@
+"""The `fairlane` command."""
+
+import dataclasses
+import logging
+import sys
+from typing import Any, TypeVar
+
+import click
+
+from ..engine.interface import EngineSettings
+from ..schemas.errors import FatalError
+from .settings import Common, Http, common_flags, engine_flags, http_flags
+
+_Settings = TypeVar("_Settings", Common, Http, EngineSettings)
+
+
+@click.group(context_settings={"max_content_width": 100, "help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fairlane")
+def fairlane() -> None:
+    """One OpenAI-compatible service for chat, background jobs and offline reports.
+
+    Every flag is also a variable: --max-num-seqs is FAIRLANE_MAX_NUM_SEQS.
+    """
+
+
+@fairlane.command()
+@common_flags
+@http_flags
+@engine_flags
+def serve(**flags: Any) -> None:
+    """Run the API and one worker."""
+    _run(flags, api=True, worker=True)
+
+
+@fairlane.command()
+@common_flags
+@http_flags
+def api(**flags: Any) -> None:
+    """Run one API replica."""
+    _run(flags, api=True, worker=False)
+
+
+@fairlane.command()
+@common_flags
+@engine_flags
+def worker(**flags: Any) -> None:
+    """Run one worker."""
+    _run(flags, api=False, worker=True)
+
+
+def _pick(kind: type[_Settings], flags: dict[str, Any]) -> _Settings:
+    return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
+
+
+def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
+    # Imported here to keep --help quick.
+    import uvloop
+
+    from .roles import Process, prepare
+
+    common, http = _pick(Common, flags), _pick(Http, flags) if api else None
+    names = common.served_model_name or common.model
+    if worker and len(common.model) > 1:
+        raise click.UsageError("a worker serves one --model; only `fairlane api` takes several")
+    if len(names) != len(common.model) or len(set(names)) != len(names):
+        raise click.UsageError("each --model needs a --served-model-name of its own, or none does")
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("fairlane").setLevel(logging.INFO)
+    # Their failures reach us as exceptions, and are reported once, in our words.
+    for library in ("kafka", "huggingface_hub"):
+        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+
+    parts = prepare(common, http, with_weights=worker)
+    folder = str(parts.models[0][1])
+    engine = _pick(EngineSettings, flags | {"model_folder": folder}) if worker else None
+
+    async def run() -> None:
+        await Process(parts).run(http, engine)
+
+    uvloop.run(run())
+
+
+def main() -> None:
+    try:
+        fairlane(standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.ClickException as error:
+        click.echo(f"error: {error.format_message()}", err=True)
+        sys.exit(error.exit_code)
+    except FatalError as error:
+        sys.exit(f"error: {error}")
+    except click.Abort:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,217 @@
+"""Wires the parts into an API replica, a worker, or both, and takes them down in order."""
+
+import asyncio
+import json
+import logging
+import shlex
+import signal
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..api.app import create_app
+from ..api.incoming import Door
+from ..api.service import Service
+from ..broker.embedded import EmbeddedLog
+from ..broker.kafka import KafkaLog
+from ..broker.log import Log
+from ..broker.member import Member
+from ..broker.policy_file import PolicyFile
+from ..broker.topics import Topics, model_slug
+from ..consumers.worker import Worker
+from ..engine.client import start_engine
+from ..engine.interface import EngineSettings
+from ..render.hub import locate
+from ..render.model import Model, load_model
+from ..schemas.errors import BrokerUnavailable, FatalError
+from ..store.files import FileStore
+from ..store.view import JobView
+from .http_server import HttpServer, Listener
+from .settings import Common, Http
+
+logger = logging.getLogger("fairlane")
+
+_FILES_KEY = b"files"
+
+# On shutdown, how long requests that are under way get to finish.
+_GRACE_S = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """Everything that can be set up, and go wrong, before the event loop starts."""
+
+    common: Common
+    listener: Listener | None
+    policy_file: PolicyFile | None
+    files: FileStore
+    log: Log
+    models: list[tuple[Model, Path]]
+
+
+def prepare(common: Common, http: Http | None, with_weights: bool) -> Parts:
+    """The quick checks come first, and the download last."""
+    listener = Listener(http.host, http.port) if http else None
+    data_dir = common.data_dir
+    try:
+        # It holds prompts and answers.
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise FatalError(f"cannot create --data-dir {data_dir}: {error.strerror}") from error
+    policy_file = common.config and PolicyFile(common.config, data_dir, common.allow_removing_keys)
+    files = FileStore(common.files_url or str(data_dir / "files"))
+    servers = [server.strip() for server in common.kafka.split(",")] if common.kafka else None
+    log = KafkaLog(servers) if servers else EmbeddedLog(data_dir)
+    try:
+        models = []
+        for source, name in zip(
+            common.model, common.served_model_name or common.model, strict=True
+        ):
+            folder = locate(source, weights=with_weights)
+            models.append((load_model(folder, name, common.max_model_len), folder))
+    except BaseException:
+        log.close()
+        raise
+    return Parts(common, listener, policy_file, files, log, models)
+
+
+class Process:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._stack = AsyncExitStack()
+        self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, http: Http | None, engine: EngineSettings | None) -> None:
+        """Until a signal comes or a part fails."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self._end, None)
+        async with self._stack:
+            self._stack.callback(self._parts.log.close)
+            starting = self._watch(self._start(http, engine))
+            try:
+                await self._outcome
+            finally:
+                await _cancel(starting)
+
+    async def _start(self, http: Http | None, engine: EngineSettings | None) -> None:
+        member = await self._start_worker(engine) if engine else None
+        if http:
+            await self._start_api(http)
+        elif member:
+            await self._settle_in(member)
+
+    async def _start_worker(self, settings: EngineSettings) -> Member:
+        model = self._parts.models[0][0]
+        logger.info("loading %s", model.name)
+        engine = await self._stack.enter_async_context(start_engine(settings))
+        member, view = self._member("worker"), self._view("worker", model)
+        worker = Worker(member, model, view, self._parts.files, engine)
+        self._join(member, {model.name: view})
+        self._spawn(worker.run())
+        self._stack.push_async_callback(worker.hand_back)
+        await member.caught_up.wait()
+        limits = engine.limits
+        logger.info(
+            "%s is ready: %s; %d slots, a KV cache of %d tokens",
+            *(member.id, limits.description, limits.max_num_seqs, limits.kv_tokens),
+        )
+        return member
+
+    async def _start_api(self, http: Http) -> None:
+        parts, listener = self._parts, self._parts.listener
+        assert listener is not None
+        member = self._member("api")
+        views = [(model, self._view("api", model)) for model, _ in parts.models]
+        service = Service(member, views, parts.files)
+        self._join(member, {model.name: view for model, view in views})
+        may_be_open = listener.is_loopback or http.allow_open
+        server = HttpServer(create_app(Door(service, http.max_body_bytes, may_be_open)), listener)
+        self._stack.push_async_callback(_drain, server, service)
+        await self._settle_in(member)
+        if not (member.policy.tenants or may_be_open):
+            raise FatalError(
+                f"--host {http.host} would let anyone in, since there are no keys; "
+                "add tenants with --config, or pass --allow-open"
+            )
+        self._spawn(service.run())
+        print(_welcome(listener.url, views[0][0], bool(member.policy.tenants)), flush=True)
+
+    async def _settle_in(self, member: Member) -> None:
+        """What a process does once, when it has read the log: policy file and file store."""
+        await member.caught_up.wait()
+        if policy_file := self._parts.policy_file:
+            await policy_file.publish_if_edited(member)
+            self._spawn(policy_file.watch(member))
+        marker = self._parts.files.marker
+        if _FILES_KEY not in member.control:
+            await member.set_control(_FILES_KEY, marker)
+        elif member.control[_FILES_KEY] != marker:
+            logger.warning(
+                "this file store is not the one that the deployment began with; a prompt too "
+                "large for a record will fail unless API and workers share one --files-url"
+            )
+
+    def _member(self, role: str) -> Member:
+        return Member(self._parts.log, Topics(self._parts.common.topic_prefix), role)
+
+    def _view(self, role: str, model: Model) -> JobView:
+        folder, name = self._parts.common.data_dir / "views", f"{role}.{model_slug(model.name)}"
+        view = JobView(folder, name, keep_results=role == "api")
+        self._stack.callback(view.close)
+        return view
+
+    def _join(self, member: Member, views: dict[str, JobView]) -> None:
+        self._spawn(member.run(views))
+        self._stack.push_async_callback(member.leave)
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._stack.push_async_callback(_cancel, self._watch(work))
+
+    def _watch(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._end(error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(ended)
+        return task
+
+    def _end(self, error: BaseException | None) -> None:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, BrokerUnavailable):
+            error = FatalError(f"the broker is unavailable: {error}")
+        if self._outcome.done():
+            return
+        if error:
+            self._outcome.set_exception(error)
+        else:
+            self._outcome.set_result(None)
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])
+
+
+async def _drain(server: HttpServer, service: Service) -> None:
+    server.should_exit = True
+    await asyncio.wait([server.task], timeout=_GRACE_S)
+    service.close()
+    await server.task
+    await service.sweeper.sweep()
+
+
+def _welcome(url: str, model: Model, needs_key: bool) -> str:
+    if model.template:
+        path, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+    else:
+        path, body = "completions", {"prompt": "Once upon a time"}
+    request = shlex.quote(json.dumps({"model": model.name, **body, "max_tokens": 64}))
+    key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
+    return (
+        f"Fairlane is ready on {url} (routes: {url}/docs). Try:\n\n"
+        f"  curl {url}/v1/{path}{key} -H 'Content-Type: application/json' \\\n    -d {request}\n"
+    )

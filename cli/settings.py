@@ -1,0 +1,138 @@
+"""The flags of `serve`, `api` and `worker`. Each is also a FAIRLANE_* variable."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ..broker.topics import DEFAULT_PREFIX
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_POSITIVE = click.IntRange(min=1)
+
+
+@dataclass(frozen=True, slots=True)
+class Common:
+    model: tuple[str, ...]
+    served_model_name: tuple[str, ...]
+    max_model_len: int | None
+    data_dir: Path
+    kafka: str | None
+    topic_prefix: str
+    files_url: str | None
+    config: Path | None
+    allow_removing_keys: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Http:
+    host: str
+    port: int
+    max_body_bytes: int
+    allow_open: bool
+
+
+class _Name(click.types.StringParamType):
+    # In a variable, several names are split at commas: a folder's path may hold spaces.
+    envvar_list_splitter = ","
+
+
+class _Matching(click.types.StringParamType):
+    def __init__(self, pattern: str, expected: str) -> None:
+        self._pattern, self._expected = pattern, expected
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not re.fullmatch(self._pattern, value):
+            self.fail(f"{value!r} is not {self._expected}", param, ctx)
+        return value
+
+
+def flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Command]:
+    variable = "FAIRLANE_" + name.partition("/")[0].lstrip("-").upper().replace("-", "_")
+    return click.option(name, help=text, envvar=variable, show_default=True, **settings)
+
+
+def _group(*flags: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for each in reversed(flags):
+            command = each(command)
+        return command
+
+    return decorate
+
+
+_SERVER = r"\s*[^\s,/]+:\d{1,5}\s*"
+
+common_flags = _group(
+    flag(
+        "--model",
+        "A hub name or a folder. `api` takes several.",
+        type=_Name(),
+        multiple=True,
+        default=[DEFAULT_MODEL],
+    ),
+    flag("--served-model-name", "The name that clients use.", type=_Name(), multiple=True),
+    flag("--max-model-len", "Context in tokens; by default the model's.", type=click.IntRange(2)),
+    flag(
+        "--data-dir",
+        "Holds the job view, and the log and file store unless they are elsewhere.",
+        type=click.Path(file_okay=False, path_type=Path),
+        default=".fairlane",
+    ),
+    flag(
+        "--kafka",
+        "Brokers. Without them the log is embedded in --data-dir.",
+        type=_Matching(f"{_SERVER}(,{_SERVER})*", "HOST:PORT[,HOST:PORT...]"),
+        metavar="HOST:PORT[,...]",
+    ),
+    flag(
+        "--topic-prefix",
+        "Keeps deployments on one cluster apart.",
+        type=_Matching(r"[A-Za-z0-9._-]{0,100}", "at most 100 letters, digits, dots and dashes"),
+        default=DEFAULT_PREFIX,
+    ),
+    flag("--files-url", "A folder or fsspec URL that every process shares."),
+    flag("--config", "A policy file, watched for edits.", type=click.Path(path_type=Path)),
+    flag("--allow-removing-keys", "Let --config go from some tenants to none.", is_flag=True),
+)
+
+http_flags = _group(
+    flag("--host", "The address to listen on.", default="127.0.0.1"),
+    flag("--port", "0 picks a free one.", type=click.IntRange(0, 65535), default=8000),
+    flag(
+        "--max-body-bytes", "The largest request.", type=_POSITIVE, default=DEFAULT_MAX_BODY_BYTES
+    ),
+    flag("--allow-open", "Listen beyond loopback even with no keys.", is_flag=True),
+)
+
+engine_flags = _group(
+    flag(
+        "--device",
+        "CUDA when present, else the CPU.",
+        type=_Matching(r"auto|cpu|cuda(:\d{1,2})?", "auto, cpu, cuda or cuda:N"),
+        default="auto",
+    ),
+    flag(
+        "--dtype",
+        "auto is float32 on the CPU and the checkpoint's own on CUDA.",
+        type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
+        default="auto",
+    ),
+    flag("--max-num-seqs", "Sequences in one step. [CPU: 64, CUDA: 256]", type=_POSITIVE),
+    flag("--max-num-batched-tokens", "Tokens in one step. [CPU: 256, CUDA: 4096]", type=_POSITIVE),
+    flag("--kv-cache-memory-bytes", "The KV cache's size. [CPU: 2 GiB]", type=_POSITIVE),
+    flag(
+        "--gpu-memory-utilization",
+        "On CUDA, the KV cache fills the device up to this fraction.",
+        type=click.FloatRange(0, 1, min_open=True),
+        default=0.9,
+    ),
+    flag("--threads", "CPU threads for the engine; by default one a core.", type=_POSITIVE),
+    flag("--cpu-kernels/--no-cpu-kernels", "Use the native kernels where they fit.", default=True),
+)
