@@ -15,6 +15,16 @@ logger = logging.getLogger("fairlane.policy")
 _CHECK_EVERY_S = 0.4
 
 
+def read_policy(path: Path) -> tuple[bytes, Policy]:
+    try:
+        content = path.read_bytes()
+        return content, parse_policy_file(content)
+    except OSError as error:
+        raise FatalError(f"cannot read --config {path}: {error.strerror}") from error
+    except InvalidPolicy as error:
+        raise FatalError(f"--config {path}: {error}") from error
+
+
 class PolicyFile:
     """The policy in the log is authoritative, so only an edit is published.
 
@@ -26,13 +36,7 @@ class PolicyFile:
         self._may_remove_tenants = may_remove_tenants
         # Holds the digest of the file as last seen here, so that edits made while stopped count.
         self._memo = data_dir / f"policy-{_digest(bytes(path.absolute()))}.seen"
-        try:
-            self._content = path.read_bytes()
-            self._policy = parse_policy_file(self._content)
-        except OSError as error:
-            raise FatalError(f"cannot read --config {path}: {error.strerror}") from error
-        except InvalidPolicy as error:
-            raise FatalError(f"--config {path}: {error}") from error
+        self._content, self._policy = read_policy(path)
 
     async def publish_if_edited(self, member: Member) -> None:
         """For start-up, once the member has caught up."""

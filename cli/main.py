@@ -9,7 +9,9 @@ import click
 
 from ..engine.interface import EngineSettings
 from ..schemas.errors import FatalError
+from .bench import bench
 from .settings import Common, Http, common_flags, engine_flags, http_flags
+from .simulate import simulate
 
 _Settings = TypeVar("_Settings", Common, Http, EngineSettings)
 
@@ -46,6 +48,10 @@ def api(**flags: Any) -> None:
 def worker(**flags: Any) -> None:
     """Run one worker."""
     _run(flags, api=False, worker=True)
+
+
+fairlane.add_command(bench)
+fairlane.add_command(simulate)
 
 
 def _pick(kind: type[_Settings], flags: dict[str, Any]) -> _Settings:

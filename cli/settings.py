@@ -53,6 +53,21 @@ class _Matching(click.types.StringParamType):
         return value
 
 
+class OutputPath(click.Path):
+    """Checked before the work begins, so that a slip in the name loses no results."""
+
+    def __init__(self, *suffixes: str) -> None:
+        super().__init__(dir_okay=False, writable=True, allow_dash=True, path_type=Path)
+        self._suffixes = suffixes
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not Path(value).parent.is_dir():
+            self.fail(f"there is no folder {Path(value).parent}", param, ctx)
+        if self._suffixes and Path(value).suffix.lower() not in self._suffixes:
+            self.fail(f"the name must end in one of {', '.join(self._suffixes)}", param, ctx)
+        return super().convert(value, param, ctx)
+
+
 def flag(name: str, text: str, **settings: Any) -> Callable[[_Command], _Command]:
     variable = "FAIRLANE_" + name.partition("/")[0].lstrip("-").upper().replace("-", "_")
     return click.option(name, help=text, envvar=variable, show_default=True, **settings)

@@ -25,8 +25,7 @@ class EngineCore:
         chunks = self.scheduler.plan()
         if not chunks:
             return None
-        urgent = any(chunk.sequence.urgent for chunk in chunks)
-        yields = not urgent and self.scheduler.ledger.rules.discipline != "fcfs"
+        yields = self.scheduler.may_interrupt(chunks)
         began = time.perf_counter()
         logits = self.runner.forward(chunks, self.interrupt if yields else ctypes.c_int())
         if logits is None:

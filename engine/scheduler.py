@@ -44,6 +44,11 @@ class Scheduler:
             self._evict(self._holders_last_first()[0])
         return []
 
+    def may_interrupt(self, chunks: list[Chunk]) -> bool:
+        """Whether this step should be dropped if an urgent request arrives while it runs."""
+        urgent = any(chunk.sequence.urgent for chunk in chunks)
+        return not urgent and self.ledger.rules.discipline != "fcfs"
+
     def record(self, chunks: list[Chunk], sampled: list[int], seconds: float) -> Report:
         """Take in a step's result: one token for each chunk that samples, in order."""
         urgent = [chunk.sequence for chunk in chunks if chunk.sequence.urgent]

@@ -1,0 +1,291 @@
+"""A fleet on a virtual clock.
+
+Admission, the fold, the dispatcher and the engine's scheduler are the real code. Only the log and
+the model are stand-ins: a fixed delay, and a formula for a step's time.
+"""
+
+import heapq
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from ..api.admission import Admission
+from ..consumers.dispatch import Dispatcher, Holding
+from ..engine.interface import Limits, Request, SequenceId
+from ..engine.scheduler import Scheduler
+from ..engine.sequence import Chunk
+from ..schemas import wire
+from ..schemas.backlog import Backlog
+from ..schemas.errors import Refusal
+from ..schemas.fold import MAX_LIFE_S, JobState, Status, expiry, fold
+from ..schemas.lanes import TOP_PRIORITY, USUAL_PRIORITY, Lane
+from ..schemas.sampling import Sampling
+from ..schemas.share import Flow
+from .scenario import FlowResult, Scenario, Traffic
+
+_FINGERPRINT = wire.Fingerprint("", "", "")
+_TICK_S = 0.25
+
+# Workers publish output this often. Real ones do so at each step for a job that is watched.
+_PUBLISH_S = 2.0
+
+
+class Simulation:
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self.now = scenario.starts_at
+        self.results: dict[Flow, FlowResult] = defaultdict(FlowResult)
+        self.live: dict[str, JobState] = {}
+        self.claims = self.claims_lost = 0
+        self.rules = scenario.policy.share_rules(self.now, 0)
+        self.backlog = Backlog(self.rules)
+        self._admission = Admission(self.backlog)
+        self._rng = random.Random(scenario.seed)
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._serial = itertools.count()
+        self._unread: list[wire.Event] = []
+        # The flow under which a job is reported, which the interactive quota does not change.
+        self.flow_of: dict[str, Flow] = {}
+
+        hardware = scenario.hardware
+        capacity = wire.Capacity(
+            "", _FINGERPRINT, hardware.slots, hardware.kv_tokens, hardware.kv_tokens
+        )
+        names = [f"worker-{self._rng.getrandbits(48):012x}" for _ in range(scenario.workers)]
+        self.workers = [SimulatedWorker(self, name, capacity) for name in names]
+        for worker in self.workers:
+            worker.dispatcher.fleet.peers = {n: capacity for n in names if n != worker.name}
+            self.after(self._rng.random() * _TICK_S, worker.tick)
+        for traffic in scenario.traffic:
+            self._expect(traffic)
+        self._sweep()
+
+    def run(self, seconds: float) -> None:
+        until = self.now + seconds
+        while self._agenda and self._agenda[0][0] <= until:
+            self.now, _, action = heapq.heappop(self._agenda)
+            action()
+        self.now = until
+
+    def after(self, delay_s: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (self.now + delay_s, next(self._serial), action))
+
+    def publish(self, events: list[wire.Event]) -> None:
+        if events and not self._unread:
+            self.after(self.scenario.hardware.log_delay_s, self._deliver)
+        self._unread += events
+
+    def submit(self, flow: Flow, prompt_tokens: int, output_tokens: int) -> str | None:
+        """The job's id, unless it was refused."""
+        policy, serial = self.scenario.policy, next(self._serial)
+        job_id = f"job-{serial}"
+        try:
+            seat = self._admission.admit(job_id, *flow, prompt_tokens, policy, self.now)
+        except Refusal:
+            self.results[flow].jobs["refused"] += 1
+            return None
+        self.results[flow].jobs["accepted"] += 1
+        self.flow_of[job_id] = flow
+        demoted = seat.lane is not flow.lane
+        spec = wire.Accepted(
+            id=job_id,
+            url=wire.Route.COMPLETIONS,
+            tenant=flow.tenant,
+            lane=seat.lane,
+            priority=(TOP_PRIORITY if demoted else USUAL_PRIORITY)[seat.lane],
+            ttl_s=policy.ttl_s(flow.lane),
+            timeout_s=MAX_LIFE_S,
+            keep_s=0,
+            sent_at=self.now,
+            ticket_offset=serial,
+            fingerprint=_FINGERPRINT,
+            prompt_lengths=(prompt_tokens,),
+            max_tokens=output_tokens,
+            affinity=self._rng.getrandbits(32),
+            stream=flow.lane is Lane.INTERACTIVE,
+            demoted=demoted,
+        )
+        self.publish([wire.Shed(seat.displaces.id), spec] if seat.displaces else [spec])
+        return job_id
+
+    def _expect(self, traffic: Traffic) -> None:
+        delay_s = self._rng.expovariate(traffic.jobs_per_s)
+        if self.now + delay_s < self.scenario.starts_at + self.scenario.duration_s:
+            self.after(delay_s, partial(self._arrive, traffic))
+
+    def _arrive(self, traffic: Traffic) -> None:
+        prompt, output = (
+            max(1, round(tokens * self._rng.uniform(0.5, 1.5)))
+            for tokens in (traffic.prompt_tokens, traffic.output_tokens)
+        )
+        self.submit(Flow(traffic.lane, traffic.tenant), prompt, output)
+        self._expect(traffic)
+
+    def _sweep(self) -> None:
+        self.rules = self.scenario.policy.share_rules(self.now, len(self.backlog))
+        self.backlog.set_rules(self.rules)
+        self.publish([expiry(job) for job in self.live.values() if job.deadline < self.now])
+        self.after(1.0, self._sweep)
+
+    def _deliver(self) -> None:
+        events, self._unread = self._unread, []
+        for event in events:
+            job = fold(self.live.get(event.id), event, self.now)
+            if isinstance(event, wire.Started):
+                self.claims += 1
+                self.claims_lost += job is None
+            if job is not None:
+                self._record(job, event)
+                for worker in self.workers:
+                    worker.observe(job, event)
+        changed = not all(isinstance(event, wire.Output) for event in events)
+        for worker in self.workers if changed else ():
+            worker.start_won_claims()
+            worker.claim()
+
+    def _record(self, job: JobState, event: wire.Event) -> None:
+        if job.status is Status.QUEUED:
+            self.backlog.add(job)
+        else:
+            self.backlog.discard(job.id)
+        self._admission.observe(job, event, self.scenario.policy)
+        self.live[job.id] = job
+        if job.ended:
+            del self.live[job.id]
+            self.results[self.flow_of.pop(job.id)].jobs[job.status] += 1
+
+
+class SimulatedWorker:
+    def __init__(self, simulation: Simulation, name: str, capacity: wire.Capacity) -> None:
+        hardware = self._hardware = simulation.scenario.hardware
+        limits = Limits(
+            hardware.slots, hardware.max_step_tokens, hardware.kv_tokens, hardware.kv_tokens
+        )
+        self.name = name
+        self.dispatcher = Dispatcher(name, capacity)
+        self.scheduler = Scheduler(limits, hardware.step_s + hardware.token_s)
+        self.busy_s = 0.0
+        self._world = simulation
+        self._claimed: list[Holding] = []
+        # For each running job: its claim, and how many of its tokens are published.
+        self._running: dict[str, tuple[Holding, int]] = {}
+        self._published_at = simulation.now
+        self._step: list[Chunk] = []
+        self._aborted: list[SequenceId] = []
+
+    def observe(self, job: JobState, event: wire.Event) -> None:
+        self.dispatcher.observe(job, event)
+        if job.id in self._running and job.owner != self.name:
+            self._stop(job.id)
+
+    def tick(self) -> None:
+        world, dispatcher = self._world, self.dispatcher
+        dispatcher.set_rules(world.rules)
+        dispatcher.settle(world.now)
+        for holding in dispatcher.stalled(world.now):
+            if (job_id := holding.job.id) in self._running:
+                world.publish(
+                    [*self._output(job_id), wire.Released(job_id, holding.attempt, self.name)]
+                )
+                self._stop(job_id)
+        if world.now - self._published_at >= _PUBLISH_S:
+            self._published_at = world.now
+            world.publish([event for job_id in self._running for event in self._output(job_id)])
+        self._share_ledger()
+        self.claim()
+        world.after(_TICK_S, self.tick)
+
+    def claim(self) -> None:
+        claims = self.dispatcher.claim(self._world.now)
+        self._claimed += claims
+        self._world.publish([wire.Started(each.job.id, each.attempt, self.name) for each in claims])
+
+    def start_won_claims(self) -> None:
+        claimed, self._claimed = self._claimed, []
+        urgent = False
+        for holding in claimed:
+            job, spec = holding.job, holding.job.spec
+            if (job.owner, job.attempt) != (self.name, holding.attempt):
+                if self.dispatcher.held.get(job.id) is holding:
+                    self.dispatcher.let_go(job)
+                continue
+            self._running[job.id] = (holding, holding.generated)
+            self.scheduler.add(
+                Request(
+                    id=SequenceId(job.id, job.attempt, 0),
+                    prompt=[0] * spec.prompt_tokens,
+                    sampling=Sampling(spec.max_tokens),
+                    standing=holding.standing,
+                    arrived_at=job.created_at,
+                    watched=spec.stream,
+                    generated=[0] * holding.generated,
+                )
+            )
+            urgent |= spec.lane is Lane.INTERACTIVE
+        if claimed:
+            self._share_ledger()
+            if not self._step or (urgent and self.scheduler.may_interrupt(self._step)):
+                self._begin_step()
+
+    def _share_ledger(self) -> None:
+        self.scheduler.ledger = self.dispatcher.ledger.copy()
+        self.scheduler.queued = self.dispatcher.backlog.flows()
+
+    def _stop(self, job_id: str) -> None:
+        holding, _ = self._running.pop(job_id)
+        self._aborted.append(SequenceId(job_id, holding.attempt, 0))
+
+    def _output(self, job_id: str, finished: bool = False) -> list[wire.Event]:
+        holding, published = self._running[job_id]
+        self._running[job_id] = (holding, holding.generated)
+        if not (fresh := [0] * (holding.generated - published)):
+            return []
+        author = (job_id, holding.attempt, self.name)
+        return [wire.Output(*author, 0, published, fresh, "", "length" if finished else None)]
+
+    def _begin_step(self) -> None:
+        while self._aborted:
+            self.scheduler.abort(self._aborted.pop())
+        self._step = self.scheduler.plan()
+        if self._step:
+            tokens = sum(chunk.tokens for chunk in self._step)
+            seconds = self._hardware.step_s + tokens * self._hardware.token_s
+            self._world.after(seconds, partial(self._end_step, self._step, seconds))
+
+    def _end_step(self, chunks: list[Chunk], seconds: float) -> None:
+        if chunks is not self._step:
+            return
+        world, dispatcher = self._world, self.dispatcher
+        self.busy_s += seconds
+        report = self.scheduler.record(chunks, [0] * len(chunks), seconds)
+        for sequence_id, tokens in report.prefilled:
+            self._charge(sequence_id, tokens, 0)
+        freed = False
+        for token in report.tokens:
+            if holding := self._charge(token.id, 0, 1):
+                job = holding.job
+                if holding.generated == 1:
+                    world.results[world.flow_of[job.id]].first_token_s.append(
+                        world.now - job.created_at
+                    )
+                if token.finish_reason:
+                    done = wire.Completed(job.id, holding.attempt, self.name, [holding.generated])
+                    world.publish([*self._output(job.id, finished=True), done])
+                    del self._running[job.id]
+                    dispatcher.let_go(job)
+                    freed = True
+        dispatcher.settle(world.now, report.unserved)
+        if freed:
+            self.claim()
+        self._begin_step()
+
+    def _charge(self, sequence_id: SequenceId, prompt: int, output: int) -> Holding | None:
+        holding, _ = self._running.get(sequence_id.job, (None, 0))
+        if holding is None or holding.attempt != sequence_id.attempt:
+            return None
+        world = self._world
+        self.dispatcher.charge(sequence_id.job, prompt, output, world.now)
+        world.results[world.flow_of[sequence_id.job]].work += world.rules.work(prompt, output)
+        return holding

@@ -1,0 +1,89 @@
+"""`fairlane bench`: the load generator."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .settings import OutputPath, flag
+
+_POSITIVE = click.IntRange(min=1)
+
+
+@click.command()
+@flag("--url", "Any OpenAI-compatible server.", default="http://127.0.0.1:8000")
+@click.option("--model", help="By default, the first that the server lists.")
+@flag("--api-key", "Sent as a bearer token.")
+@click.option(
+    "--workload",
+    type=click.Choice(["mixed", "w", "solo"]),
+    default="mixed",
+    show_default=True,
+    help="mixed: chat beside an offline backlog. w: 32 requests at once. solo: one request.",
+)
+@click.option("--rounds", type=_POSITIVE, default=3, show_default=True)
+@click.option(
+    "--outstanding", type=_POSITIVE, default=64, show_default=True, help="mixed: the backlog."
+)
+@click.option(
+    "--requests", type=_POSITIVE, default=128, show_default=True, help="mixed: requests in a run."
+)
+@click.option("--json", "json_path", type=OutputPath(), help="Write every sample; - is stdout.")
+@click.option("--plot", type=OutputPath(".png", ".svg", ".pdf"), help="Draw the results.")
+def bench(json_path: Path | None, plot: Path | None, workload: str, **flags: Any) -> None:
+    """Measure a server's throughput, and its chat latency under an offline backlog."""
+    from rich.console import Console
+
+    from ..bench import tables
+
+    result = asyncio.run(_measure(workload, **flags))
+    name, console = result["model"], Console(stderr=json_path == Path("-"))
+    if workload == "mixed":
+        console.print(tables.mixed_table({name: result}))
+    else:
+        rows = [(name, tables.spread(result["tokens_per_s"]))]
+        console.print(tables.table(f"Workload {workload}", ["", "Output tokens/s"], rows))
+    if json_path:
+        with click.open_file(json_path, "w") as file:
+            file.write(json.dumps(result, indent=1) + "\n")
+    if plot:
+        from ..bench import plots
+
+        if workload == "mixed":
+            plots.plot_mixed({name: result}, plot)
+        else:
+            plots.plot_rates(f"Workload {workload}", result["tokens_per_s"], plot)
+
+
+async def _measure(
+    workload: str,
+    url: str,
+    model: str | None,
+    api_key: str | None,
+    rounds: int,
+    outstanding: int,
+    requests: int,
+) -> dict[str, Any]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from ..bench import workloads
+    from ..bench.client import connect
+
+    mixed = workloads.Mixed(outstanding, requests)
+    size = {"mixed": mixed.requests_per_round, "w": workloads.BURST_REQUESTS, "solo": 1}[workload]
+    async with connect(url, model, api_key) as client:
+        await workloads.burst(client, 1)
+        result: dict[str, Any] = {"workload": workload, "model": client.model}
+        with Progress(console=Console(stderr=True), refresh_per_second=1) as bar:
+            task = bar.add_task("Requests", total=rounds * size)
+            for _ in range(rounds):
+                if workload == "mixed":
+                    await mixed.round(client, lambda: bar.advance(task))
+                    result |= mixed.summary()
+                else:
+                    rate = await workloads.burst(client, size, lambda: bar.advance(task))
+                    result.setdefault("tokens_per_s", []).append(rate)
+    return result

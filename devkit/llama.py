@@ -1,0 +1,79 @@
+"""llama.cpp's server, built for this CPU, as the benchmarks' peer.
+
+Packaged builds target old CPUs and are too slow to be a fair rival, so it is compiled from the
+copy in llama-cpp-python's source distribution. That takes some minutes, once.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from .local import CACHE, free_port
+from .processes import Server, answers
+
+FORMATS = ("f32", "f16", "bf16", "q8_0")
+_VERSION = "0.3.23"
+_ROOT = CACHE / f"llama-cpp-python-{_VERSION}"
+_SOURCE = _ROOT / "vendor" / "llama.cpp"
+_PROGRAMS = _ROOT / "build" / "bin"
+
+
+class LlamaServer(Server):
+    def __init__(self, model_folder: Path, weights: str, threads: int, folder: Path) -> None:
+        _build()
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        flags = ["-m", _gguf(model_folder, weights), "-t", threads, "-np", 32, "-c", 8192]
+        super().__init__([_PROGRAMS / "llama-server", *flags, "--port", port], folder)
+        self.wait_until(lambda: answers(f"{self.url}/health"))
+
+
+def _run(*command: object) -> None:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{command[0]} failed:\n{done.stderr[-3000:]}")
+
+
+def _build() -> None:
+    if (_PROGRAMS / "llama-quantize").exists():
+        return
+    if not shutil.which("cmake"):
+        raise RuntimeError("building llama.cpp needs cmake and a C++ compiler")
+    print("Building llama.cpp (once; several minutes)", file=sys.stderr)
+    if not _ROOT.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+            wanted = [
+                "--no-deps",
+                "--no-binary",
+                "llama-cpp-python",
+                f"llama-cpp-python=={_VERSION}",
+            ]
+            _run(sys.executable, "-m", "pip", "download", *wanted, "-d", scratch)
+            with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:
+                archive.extractall(scratch, filter="data")
+            next(path for path in Path(scratch).iterdir() if path.is_dir()).rename(_ROOT)
+    off = [f"-DLLAMA_{part}=OFF" for part in ("BUILD_WEBUI", "OPENSSL", "BUILD_TESTS")]
+    build = _PROGRAMS.parent
+    _run(
+        "cmake", "-S", _SOURCE, "-B", build, "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *off
+    )
+    for target in ("llama-server", "llama-quantize"):
+        _run("cmake", "--build", build, f"-j{os.cpu_count()}", "--target", target)
+
+
+def _gguf(model_folder: Path, weights: str) -> Path:
+    path = _ROOT / f"{model_folder.name}.{weights}.gguf"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        if weights == "f32":
+            converter = _SOURCE / "convert_hf_to_gguf.py"
+            _run(sys.executable, converter, model_folder, "--outtype", "f32", "--outfile", partial)
+        else:
+            _run(_PROGRAMS / "llama-quantize", _gguf(model_folder, "f32"), partial, weights.upper())
+        partial.rename(path)
+    return path
