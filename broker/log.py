@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-# A write is acknowledged or fails within this time.
+# How long a write is waited for.
 WRITE_TIMEOUT_S = 5.0
 
 # Writes are refused at once while this much awaits acknowledgement.
@@ -67,7 +67,11 @@ class Log(Protocol):
         ...
 
     def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
-        """Appends land in the order of the calls. The future fails with `BrokerUnavailable`."""
+        """Appends land in the order of the calls. The future fails with `BrokerUnavailable`.
+
+        Wait for it with a deadline: once one write has expired, kafka-python holds all later ones
+        for as long as the broker is away.
+        """
         ...
 
     def reader(self, offsets: dict[str, int]) -> Reader:

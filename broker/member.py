@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 from pydantic import ValidationError
@@ -32,6 +32,15 @@ class EventSink(Protocol):
         ...
 
     def apply(self, offset: int, at: float, events: list[wire.Event]) -> None: ...
+
+
+@asynccontextmanager
+async def _promptly(complaint: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(WRITE_TIMEOUT_S):
+            yield
+    except TimeoutError:
+        raise BrokerUnavailable(complaint) from None
 
 
 class Member:
@@ -82,7 +91,8 @@ class Member:
             tasks.create_task(self._keep_beating())
 
     async def append(self, topic: str, value: bytes, key: bytes | None = None) -> Position:
-        return await asyncio.wrap_future(self.log.append(topic, value, key))
+        async with _promptly("a write was not acknowledged in time"):
+            return await asyncio.wrap_future(self.log.append(topic, value, key))
 
     async def publish(self, model: str, events: list[wire.Event]) -> None:
         """Returns once the events are in the log and this process has folded them."""
@@ -105,7 +115,8 @@ class Member:
     async def catch_up(self) -> None:
         """Fold every event that any process had published before this call."""
         for topic in self._sinks:
-            extent = await asyncio.to_thread(self.log.extent, topic)
+            async with _promptly("it is not answering"):
+                extent = await asyncio.to_thread(self.log.extent, topic)
             await self._read_up_to(topic, extent.end)
 
     async def leave(self) -> None:
@@ -116,12 +127,9 @@ class Member:
                 await self._beat()
 
     async def _read_up_to(self, topic: str, end: int) -> None:
-        try:
-            async with asyncio.timeout(WRITE_TIMEOUT_S):
-                while self._next[topic] < end:
-                    await self._progress.wait()
-        except TimeoutError:
-            raise BrokerUnavailable("this process is behind in reading the log") from None
+        async with _promptly("this process is behind in reading the log"):
+            while self._next[topic] < end:
+                await self._progress.wait()
 
     async def _follow(self, ends: dict[str, int]) -> None:
         loop = asyncio.get_running_loop()

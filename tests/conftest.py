@@ -4,6 +4,9 @@ import pytest
 
 from devkit.kafka_broker import KafkaBroker
 
+from .builders import save_tiny_model
+from .deployment import Deployment
+
 
 @pytest.fixture(scope="session")
 def kafka():
@@ -14,3 +17,26 @@ def kafka():
 @pytest.fixture
 def unique():
     return uuid.uuid4().hex[:12]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny model"))
+
+
+@pytest.fixture(scope="module", params=["embedded", "kafka"])
+def log_flags(request):
+    """Tests that use this run once on each kind of log."""
+    return ["--kafka", request.getfixturevalue("kafka").address] if request.param == "kafka" else []
+
+
+@pytest.fixture
+def deployment(tmp_path, tiny, log_flags):
+    with Deployment(tmp_path, tiny, log_flags) as fresh:
+        yield fresh
+
+
+@pytest.fixture
+def on_kafka(tmp_path, tiny, kafka):
+    with Deployment(tmp_path, tiny, ["--kafka", kafka.address]) as fresh:
+        yield fresh

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+PORT ?= 9092
+BIN := .venv/bin
+
+.PHONY: serve install test lint kafka bench
+
+serve: install
+	$(BIN)/fairlane serve
+
+install: .venv/.installed
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/.dev-installed
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/pyright
+
+# Needs nothing from the virtual environment.
+kafka:
+	$(PYTHON) -m devkit.kafka_broker $(PORT)
+
+# PARTS="throughput mixed" runs only those; ROUNDS=3 makes each shorter.
+bench: .venv/.dev-installed
+	$(BIN)/python -m fairlane.devkit.benchmarks $(PARTS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+.venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch .venv/.installed $@

@@ -1,0 +1,87 @@
+"""Small values and models for tests."""
+
+import json
+import shutil
+
+from fairlane.cli.settings import DEFAULT_MODEL
+from fairlane.engine.interface import Request, SequenceId
+from fairlane.render.hub import locate
+from fairlane.schemas import wire
+from fairlane.schemas.fold import fold
+from fairlane.schemas.lanes import lane_of
+from fairlane.schemas.sampling import Sampling
+from fairlane.schemas.share import Flow, Standing
+
+FINGERPRINT = wire.Fingerprint("tok", "tpl", "cfg")
+
+
+def accepted(id="job", priority=5, at=0.0, **changes):
+    fields = {
+        "url": wire.Route.COMPLETIONS,
+        "tenant": "a",
+        "lane": lane_of(priority),
+        "ttl_s": 1000.0,
+        "timeout_s": 5000.0,
+        "keep_s": 1000.0,
+        "ticket_offset": 0,
+        "fingerprint": FINGERPRINT,
+        "prompt_lengths": (10,),
+        "max_tokens": 10,
+    }
+    return wire.Accepted(id=id, priority=priority, sent_at=at, **fields | changes)
+
+
+def queued(id="job", priority=5, at=0.0, **changes):
+    return fold(None, accepted(id, priority, at, **changes), at)
+
+
+def request(name, prompt, max_tokens, priority=5, at=0.0, tenant="a", watched=False, **sampling):
+    return Request(
+        SequenceId(str(name), 1, 0),
+        [3] * prompt if isinstance(prompt, int) else prompt,
+        Sampling(max_tokens, **{"temperature": 0.0} | sampling),
+        Standing(Flow(lane_of(priority), tenant), priority),
+        at,
+        watched,
+    )
+
+
+def tiny_model(family="llama", seed=0, **changes):
+    """Random weights, large enough that greedy choices are seldom near ties."""
+    import torch
+    import transformers
+
+    sizes = {
+        "vocab_size": 211,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
+    if family == "gpt2":
+        del sizes["num_key_value_heads"], sizes["head_dim"]
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **sizes | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias") or "norm" in name:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model
+
+
+def save_tiny_model(folder):
+    """A quick model with the default model's real tokenizer and chat template."""
+    real = locate(DEFAULT_MODEL, weights=False)
+    vocabulary = json.loads((real / "config.json").read_text())["vocab_size"]
+    tiny_model(vocab_size=vocabulary, max_position_embeddings=32768).save_pretrained(folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(real / name, folder)
+    return folder

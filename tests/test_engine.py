@@ -1,0 +1,221 @@
+"""The engine against transformers."""
+
+import copy
+import ctypes
+import dataclasses
+import platform
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+import transformers
+
+from fairlane.cli.settings import DEFAULT_MODEL
+from fairlane.engine import loader
+from fairlane.engine.cpu.library import load_kernels
+from fairlane.engine.interface import EngineSettings
+from fairlane.render.hub import locate
+from fairlane.schemas.errors import FatalError
+
+from .builders import request, tiny_model
+
+SLIDING = {"sliding_window": 12}
+# Family, changes to its config, and whether the native kernels take it.
+MODELS = [
+    ("llama", {}, True),
+    ("llama", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 224}, True),
+    ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, True),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, True),
+    ("llama", {"head_dim": 16}, False),
+    ("qwen2", {}, True),
+    ("mistral", {"sliding_window": None}, True),
+    ("mistral", SLIDING, False),
+    ("qwen3", {}, False),
+    ("gemma3_text", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}, False),
+    ("gpt2", {}, False),
+]
+
+
+def engine_for(model, **settings):
+    defaults = {"kv_cache_memory_bytes": 2**23}
+    return loader.build_engine(copy.deepcopy(model), EngineSettings("", **defaults | settings))
+
+
+def run(engine, requests, stagger=0):
+    """Each request's tokens. With `stagger`, they arrive that many steps apart."""
+    tokens, waiting, steps = defaultdict(list), list(requests), 0
+    while waiting or engine.scheduler.sequences:
+        while waiting and (not stagger or steps % stagger == 0):
+            engine.scheduler.add(waiting.pop(0))
+            if stagger:
+                break
+        steps += 1
+        for token in report.tokens if (report := engine.step()) else ():
+            tokens[token.id].append(token.token_id)
+    assert engine.scheduler.pool.free == engine.scheduler.pool.total
+    return [tokens[each.id] for each in requests]
+
+
+def assert_greedy(model, prompt, tokens):
+    """Equal to `generate`, up to a point where transformers itself sees a near-tie."""
+    reference = model.generate(
+        torch.tensor([prompt]),
+        attention_mask=torch.ones(1, len(prompt)),
+        do_sample=False,
+        max_new_tokens=len(tokens),
+        eos_token_id=None,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    for token, logits in zip(tokens, reference.logits, strict=True):
+        if token != logits.argmax():
+            assert logits.max() - logits[0, token] < 1e-4
+            return
+
+
+def mixed_requests(count=7, **sampling):
+    rng = random.Random(1)
+    lengths = [1, 16, 17, 75, 33, 5, 48]
+    return [
+        request(
+            n, rng.choices(range(3, 200), k=lengths[n]), 20 + n, (0, 5, 10)[n % 3], n, **sampling
+        )
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize(("family", "changes", "native"), MODELS)
+def test_greedy_output_equals_generate_when_batched_chunked_and_preempted(family, changes, native):
+    model, requests = tiny_model(family, **changes), mixed_requests()
+    for kernels in {False, native}:
+        roomy = engine_for(model, cpu_kernels=kernels or not native)
+        assert ("native" in roomy.runner.name) == kernels
+        together = run(roomy, requests)
+        for each, tokens in zip(requests, together, strict=True):
+            assert len(tokens) == each.sampling.max_tokens
+            assert_greedy(model, each.prompt, tokens)
+        assert run(roomy, requests[3:4]) == together[3:4]
+
+        tight = engine_for(
+            model,
+            cpu_kernels=kernels,
+            max_model_len=112,
+            max_num_seqs=4,
+            max_num_batched_tokens=13,
+            kv_cache_memory_bytes=128 * roomy.runner.kv_bytes_per_token,
+        )
+        assert run(tight, requests, stagger=3) == together
+        assert tight.scheduler.evictions > 0
+
+
+@pytest.mark.parametrize("narrow", [True, False])
+@pytest.mark.parametrize(
+    "target", ["native", *(["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else [])]
+)
+def test_the_kernels_match_transformers_logits_at_every_vector_width(monkeypatch, target, narrow):
+    model = tiny_model(intermediate_size=2048, initializer_range=0.05)
+    if narrow:
+        model = model.bfloat16().float()
+    monkeypatch.setattr(loader, "load_kernels", lambda: load_kernels(target))
+    engine = engine_for(model)
+    assert "native" in engine.runner.name
+    for length in (*range(1, 15), 25, 200):
+        prompt = random.Random(length).choices(range(200), k=length)
+        engine.scheduler.add(each := request(length, prompt, 1))
+        with torch.inference_mode():
+            logits = engine.runner.forward(engine.scheduler.plan(), ctypes.c_int())
+            expected = model(torch.tensor([prompt])).logits[:, -1]
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+        engine.scheduler.abort(each.id)
+
+
+def test_without_a_compiler_the_torch_path_is_used_and_said_so(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert engine_for(tiny_model()).runner.name == "torch"
+    assert "C compiler" in caplog.text
+
+
+def test_the_default_model_equals_generate():
+    folder = locate(DEFAULT_MODEL, weights=True)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    texts = ["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 9]
+    requests = [request(n, tokenizer.encode(text), 24, at=n) for n, text in enumerate(texts)]
+    settings = EngineSettings(
+        str(folder),
+        device="cpu",
+        max_model_len=96,
+        max_num_batched_tokens=20,
+        kv_cache_memory_bytes=112 * 46080,
+    )
+    engine = loader.load_engine(settings)
+    for each, tokens in zip(requests, run(engine, requests), strict=True):
+        assert_greedy(model, each.prompt, tokens)
+    assert "native" in engine.runner.name and engine.scheduler.evictions > 0
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_an_interrupted_step_leaves_no_trace(kernels):
+    engine, offline = engine_for(tiny_model(), cpu_kernels=kernels), request("job", 30, 8, 10)
+    expected = run(engine, [offline])
+    engine.scheduler.add(offline)
+    engine.interrupt.value = 1
+    assert engine.step() is None
+    engine.scheduler.add(request("chat", 4, 1, priority=0))
+    assert [token.id.job for token in engine.step().tokens] == ["chat"]
+    engine.interrupt.value, tokens = 0, []
+    while report := engine.step():
+        tokens += [token.token_id for token in report.tokens]
+    assert [tokens] == expected
+
+
+def test_a_seed_gives_the_same_tokens_alone_batched_or_resumed():
+    engine = engine_for(tiny_model())
+    requests = mixed_requests(temperature=1.0, top_p=0.9, seed=5, frequency_penalty=0.5)
+    together = run(engine, requests)
+    assert [run(engine, [each])[0] for each in requests] == together
+    resumed = dataclasses.replace(requests[2], generated=together[2][:9])
+    assert run(engine, [resumed]) == [together[2][9:]]
+    assert run(engine, mixed_requests(temperature=1.0, top_p=0.9, seed=6)) != together
+
+
+def test_generation_ends_at_eos_min_tokens_and_the_context():
+    engine = engine_for(tiny_model(), max_model_len=40)
+    free = run(engine, [request(0, 5, 100)])[0]
+    assert len(free) == 35
+    eos = free[6]
+    assert run(engine, [request(0, 5, 100, eos_token_ids=(eos,))]) == [free[: free.index(eos) + 1]]
+    held_back = run(engine, [request(0, 5, 100, eos_token_ids=(eos,), min_tokens=20)])[0]
+    assert len(held_back) > 20 and eos not in held_back[:20]
+
+
+def test_bfloat16_runs_on_the_torch_path():
+    engine = engine_for(tiny_model(initializer_range=0.05).bfloat16())
+    assert "bfloat16, torch" in engine.scheduler.limits.description
+    assert list(map(len, run(engine, mixed_requests(3)))) == [20, 21, 22]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "complaint"),
+    [
+        ("gemma2", {}, "Gemma2ForCausalLM: it uses attention soft-capping"),
+        ("mamba", {}, "MambaForCausalLM"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "dynamic RoPE",
+        ),
+    ],
+)
+def test_an_architecture_that_would_be_wrong_is_refused_by_name(family, changes, complaint):
+    with pytest.raises(FatalError, match=complaint):
+        engine_for(tiny_model(family, **changes))
+
+
+def test_a_small_cache_limits_the_context_unless_one_was_asked_for():
+    assert (
+        engine_for(tiny_model(), kv_cache_memory_bytes=2**16).scheduler.limits.max_model_len == 64
+    )
+    with pytest.raises(FatalError, match="holds 64 tokens, less than a context of 100"):
+        engine_for(tiny_model(), kv_cache_memory_bytes=2**16, max_model_len=100)
