@@ -31,7 +31,11 @@ class Run:
         self._author = (holding.job.id, holding.attempt, worker)
         self._choices: list[_Choice] = []
         self._published_at = holding.progressed_at
+        self._has_published = False
+        self._outputs: list[wire.Event] = []
         self._last_word: wire.Event | None = None
+        # A client that waits for the whole reply is not watching; any other may be.
+        self._watched = self.job.spec.stream or self.job.spec.waiter is None
         self.closed = False
 
     def begin(self, ticket: wire.Ticket, tokenizer: Tokenizer, max_model_len: int) -> list[Request]:
@@ -76,6 +80,8 @@ class Run:
         if not choice.stream.finish_reason:
             choice.token_ids.append(token.token_id)
             choice.text += choice.stream.push(token.token_id, token.finish_reason)
+            if self._watched:
+                self._seal(token.id.choice)
         return choice.stream.finish_reason is not None
 
     def fail(self, code: str, message: str) -> None:
@@ -86,28 +92,35 @@ class Run:
             self._last_word = wire.Released(*self._author)
 
     def is_due(self, now: float) -> bool:
-        # A client that waits for the whole reply is not watching; any other may be.
-        watched = self.job.spec.stream or self.job.spec.waiter is None
-        overdue = now - self._published_at >= _CHECKPOINT_S
-        return watched or overdue or self.finished or self._last_word is not None
+        return self._watched or self.is_pressing or now - self._published_at >= _CHECKPOINT_S
+
+    @property
+    def is_pressing(self) -> bool:
+        """A first token or an ending, which should not wait to share a record."""
+        first = self._watched and not self._has_published
+        return first or self.finished or self._last_word is not None
 
     def drain(self, now: float) -> list[wire.Event]:
         """The events that have not been handed over yet."""
         if self.closed:
             return []
-        self._published_at = now
-        events: list[wire.Event] = []
-        for index, choice in enumerate(self._choices):
-            stream = choice.stream
-            if not choice.closed and (choice.token_ids or stream.finish_reason):
-                content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
-                events.append(wire.Output(*self._author, index, choice.position, *content))
-                choice.position += len(choice.token_ids)
-                choice.token_ids, choice.text = [], ""
-                choice.closed = stream.finish_reason is not None
+        self._published_at, self._has_published = now, True
+        for index in range(len(self._choices)):
+            self._seal(index)
+        events, self._outputs = self._outputs, []
         if self._last_word is None and self.finished:
             self._last_word = wire.Completed(*self._author, [c.position for c in self._choices])
         if self._last_word is not None:
             self.closed = True
             events.append(self._last_word)
         return events
+
+    def _seal(self, index: int) -> None:
+        choice = self._choices[index]
+        stream = choice.stream
+        if not choice.closed and (choice.token_ids or stream.finish_reason):
+            content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
+            self._outputs.append(wire.Output(*self._author, index, choice.position, *content))
+            choice.position += len(choice.token_ids)
+            choice.token_ids, choice.text = [], ""
+            choice.closed = stream.finish_reason is not None

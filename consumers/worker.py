@@ -23,6 +23,10 @@ _TICK_S = 0.25
 _GRACE_TICK_S = 0.05
 _RETRY_S = 0.5
 
+# Steps that come quicker than this share a record. Each record costs every reader milliseconds of
+# CPU, whatever its size, and no one reads a stream faster than this.
+_PUBLISH_EVERY_S = 0.06
+
 
 class Worker:
     def __init__(
@@ -49,6 +53,8 @@ class Worker:
         self._may_claim = asyncio.Event()
         self._may_publish = asyncio.Event()
         self._publishing = asyncio.Lock()
+        self._published_at = 0.0
+        self._publish_timer: asyncio.TimerHandle | None = None
         self._stopping = False
         view.listener = self._on_change
 
@@ -102,6 +108,7 @@ class Worker:
         if stopped:
             self._engine.abort(stopped)
         dispatcher.settle(now, report.unserved)
+        self._pace_publishing(now)
 
     async def _keep_claiming(self, tasks: asyncio.TaskGroup) -> None:
         dispatcher, tended_at = self._dispatcher, 0.0
@@ -208,7 +215,18 @@ class Worker:
 
     def _queue_for_publishing(self, run: Run) -> None:
         self._unpublished[run.job.id] = run
-        self._may_publish.set()
+        if run.is_pressing:
+            self._may_publish.set()
+
+    def _pace_publishing(self, now: float) -> None:
+        """Output that comes soon after a record waits for the next step's, but not for long."""
+        if not self._unpublished:
+            return
+        if abs(now - self._published_at) >= _PUBLISH_EVERY_S:
+            self._may_publish.set()
+        elif self._publish_timer is None:
+            loop = asyncio.get_running_loop()
+            self._publish_timer = loop.call_later(_PUBLISH_EVERY_S, self._may_publish.set)
 
     async def _keep_publishing(self) -> None:
         while True:
@@ -219,8 +237,11 @@ class Worker:
     async def _publish(self) -> None:
         """One write at a time: output gathers meanwhile, so a slow broker gets larger records."""
         async with self._publishing:
+            if self._publish_timer:
+                self._publish_timer.cancel()
+                self._publish_timer = None
             runs, self._unpublished = list(self._unpublished.values()), {}
-            now = self._member.now()
+            now = self._published_at = self._member.now()
             if events := [event for run in runs for event in run.drain(now)]:
                 try:
                     await self._member.publish(self._model.name, events)
