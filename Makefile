@@ -23,7 +23,7 @@ kafka:
 
 # PARTS="throughput mixed" runs only those; ROUNDS=3 makes each shorter.
 bench: .venv/.dev-installed
-	$(BIN)/python -m fairlane.devkit.benchmarks $(PARTS)
+	$(BIN)/python -m devkit $(PARTS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; try make PYTHON=python3.12")'

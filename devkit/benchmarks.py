@@ -226,7 +226,3 @@ def main() -> None:
             console.print(f"Running {name}")
             result = asyncio.run(parts[name](rig))
             (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1))
-
-
-if __name__ == "__main__":
-    main()

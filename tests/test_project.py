@@ -56,6 +56,12 @@ def test_the_engine_needs_only_torch_and_transformers():
     assert run(sys.executable, "-c", script + "; print('ok')") == "ok\n"
 
 
+def test_the_benchmarks_load_as_make_runs_them():
+    command = re.search(r"\$\(BIN\)/python (.*) \$\(PARTS\)", (ROOT / "Makefile").read_text())[1]
+    done = subprocess.run([sys.executable, *command.split(), "x"], cwd=ROOT, capture_output=True)
+    assert done.stderr.startswith(b"error: no part named x")
+
+
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
     """A git repository of the working tree as it is now."""
