@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 9092
 BIN := .venv/bin
 
-.PHONY: serve install test lint kafka bench
+.PHONY: serve install test lint kafka bench chaos
 
 serve: install
 	$(BIN)/fairlane serve
@@ -10,7 +10,7 @@ serve: install
 install: .venv/.installed
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff format --check .
@@ -23,7 +23,16 @@ kafka:
 
 # PARTS="throughput mixed" runs only those; ROUNDS=3 makes each shorter.
 bench: .venv/.dev-installed
-	$(BIN)/python -m devkit $(PARTS)
+	$(BIN)/python -m devkit benchmarks $(PARTS)
+
+# FLAGS="--help" lists the options of one run.
+chaos: .venv/.dev-installed
+ifdef FLAGS
+	$(BIN)/python -m devkit chaos.run $(FLAGS)
+else
+	$(BIN)/python -m devkit chaos.run
+	$(BIN)/python -m devkit chaos.run --real-model --jobs 150 --faults 12 --gap-s 6
+endif
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed; try make PYTHON=python3.12")'

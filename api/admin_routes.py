@@ -2,12 +2,16 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 
 from ..schemas.errors import Refusal
-from ..schemas.policy import InvalidPolicy, Policy, parse_policy, parse_policy_file
-from ..schemas.replies import QueueReport
+from ..schemas.fold import DEAD_LETTER
+from ..schemas.policy import InvalidPolicy, Policy, Tenant, parse_policy, parse_policy_file
+from ..schemas.replies import Job, JobList, QueueReport
+from ..store.view_file import Selection
+from .auth import Caller
 from .incoming import Door, parse_json
+from .job_routes import IdempotencyKey, PageLimit, announce, job_list
 from .openapi import takes
 from .reports import describe_queue
 
@@ -15,10 +19,6 @@ from .reports import describe_queue
 def admin_routes(door: Door) -> APIRouter:
     router, service = APIRouter(tags=["Operating"]), door.service
     member = service.member
-
-    def require_admin(request: Request) -> None:
-        if not door.caller(request).settings.admin:
-            raise Refusal(403, "admin_required", "This route needs the key of an admin tenant.")
 
     @router.get("/health")
     async def health() -> dict[str, str]:
@@ -29,7 +29,9 @@ def admin_routes(door: Door) -> APIRouter:
     async def ready() -> dict[str, str]:
         """Jobs can be accepted. A worker need not be up."""
         door.require_ready()
-        service.require_broker()
+        member.require_connection()
+        for each in service.queues.values():
+            each.require_disk()
         return {"status": "ready"}
 
     @router.get("/v1/queue")
@@ -46,13 +48,13 @@ def admin_routes(door: Door) -> APIRouter:
     @router.get("/admin/policy")
     async def get_policy(request: Request) -> dict[str, Any]:
         """The policy in force, with keys as hashes."""
-        require_admin(request)
+        door.require_admin(request)
         return member.policy.as_json()
 
     @router.put("/admin/policy", openapi_extra=takes(Policy, prioritised=False))
     async def put_policy(request: Request, allow_removing_keys: bool = False) -> dict[str, Any]:
         """Replace the whole policy, with JSON or with the TOML of a policy file."""
-        require_admin(request)
+        door.require_admin(request)
         data = await door.body(request)
         try:
             policy = _parse(data, request.headers.get("content-type", ""))
@@ -65,6 +67,26 @@ def admin_routes(door: Door) -> APIRouter:
             raise Refusal(400, "invalid_policy", str(error), param=error.key) from None
         await member.set_policy(policy)
         return policy.as_json()
+
+    @router.get("/admin/dead-letters")
+    async def list_dead_letters(
+        request: Request, after: str | None = None, limit: PageLimit = 20
+    ) -> JobList:
+        """Every tenant's jobs that were given up for crashing workers, newest first."""
+        door.require_admin(request)
+        return await job_list(service, Selection(error=DEAD_LETTER), after, limit)
+
+    @router.post("/admin/dead-letters/{job_id}/retry", status_code=202)
+    async def retry_dead_letter(
+        request: Request, response: Response, job_id: str, key: IdempotencyKey = None
+    ) -> Job:
+        """A new job for the same tenant, whose rate limits it does not touch."""
+        door.require_admin(request)
+        found = await service.find(None, job_id)
+        if not Selection(error=DEAD_LETTER).holds(found.job):
+            raise Refusal(404, "job_not_found", "That job is not a dead letter.")
+        owner = Caller(found.job.spec.tenant, Tenant(), "")
+        return announce(service, await service.retry(owner, found, key), response)
 
     return router
 

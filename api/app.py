@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..schemas.errors import BrokerUnavailable, Refusal, invalid
+from ..schemas.errors import BrokerUnavailable, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
 from .admin_routes import admin_routes
 from .incoming import Door
@@ -32,7 +32,7 @@ def create_app(door: Door) -> FastAPI:
     for routes in (openai_routes, job_routes, admin_routes):
         app.include_router(routes(door))
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
-    for kind in (*expected, Exception):
+    for kind in (*expected, StartOver, Exception):
         app.add_exception_handler(kind, _answer)
     complete_document(app)
     return app
@@ -45,6 +45,9 @@ async def _answer(request: Request, error: Exception) -> Response:
         case BrokerUnavailable():
             message = f"The broker is unavailable: {error}."
             return error_response(Refusal(503, "broker_unavailable", message, retry_after_s=2))
+        case StartOver():
+            message = "The server is rebuilding its view of the jobs."
+            return error_response(Refusal(503, "not_ready", message, retry_after_s=2))
         case RequestValidationError():
             problem = error.errors()[0]
             name = str(problem["loc"][-1])

@@ -42,6 +42,10 @@ class Door:
         authorization = request.headers.get("authorization")
         return identify(self.service.member.policy, authorization, self.may_be_open)
 
+    def require_admin(self, request: Request) -> None:
+        if not self.caller(request).settings.admin:
+            raise Refusal(403, "admin_required", "This route needs the key of an admin tenant.")
+
     def header_priority(self, request: Request) -> int | None:
         service = self.service
         if (value := request.headers.get(priority.HEADER)) is None:

@@ -14,43 +14,42 @@ from ..schemas.fold import Delta, Status
 from ..schemas.lanes import Lane
 from ..schemas.replies import Job, JobList
 from ..schemas.requests import REQUEST_TYPES, GenerationRequest, JobRequest
+from ..store.view_file import Selection
 from .incoming import Door, parse_json, validate
 from .openapi import takes
 from .outgoing import EventStream, data_frame, follow_journal, job_headers, until_disconnect
 from .reports import describe_job
-from .service import Found, Service, Submission
+from .service import Found, Idempotency, Service, Submission
 
 MAX_WAIT_S = 3600
 _LAST_EVENT_ID = "done"
+
+IdempotencyKey = Annotated[
+    str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)
+]
+PageLimit = Annotated[int, Query(ge=1, le=100)]
 
 
 def job_routes(door: Door) -> APIRouter:
     router, service = APIRouter(prefix="/v1/jobs", tags=["Jobs"]), door.service
 
     @router.post("", status_code=202, openapi_extra=takes(JobRequest))
-    async def submit_job(
-        request: Request,
-        response: Response,
-        key: Annotated[
-            str | None, Header(alias="Idempotency-Key", min_length=1, max_length=255)
-        ] = None,
-    ) -> Job:
+    async def submit_job(request: Request, response: Response, key: IdempotencyKey = None) -> Job:
         """Queue a job. The answer comes once the broker has acknowledged it."""
         caller, data = door.caller(request), await door.body(request)
         priority = door.header_priority(request)
 
-        def parse() -> Submission:
+        def parse() -> tuple[Submission, Idempotency | None]:
             job = validate(JobRequest, raw := parse_json(data))
             body: GenerationRequest = validate(REQUEST_TYPES[job.url], job.body, "body")
             submission = Submission(caller, job.url, body, len(data), priority, job)
             if key is None:
-                return submission
+                return submission, None
             digest = hashlib.sha256(msgspec.json.encode(raw, order="sorted")).hexdigest()[:32]
-            return dataclasses.replace(submission, idempotency_key=key, request_digest=digest)
+            return submission, Idempotency(key, digest)
 
-        found = await service.submit(await service.compute(len(data), parse))
-        response.headers.update(job_headers(found) | {"Location": f"/v1/jobs/{found.job.id}"})
-        return _public(service, found)
+        found = await service.submit(*await service.compute(len(data), parse))
+        return announce(service, found, response)
 
     @router.get("")
     async def list_jobs(
@@ -58,40 +57,20 @@ def job_routes(door: Door) -> APIRouter:
         status: Status | None = None,
         lane: Lane | None = None,
         after: str | None = None,
-        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        limit: PageLimit = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> JobList:
         """The caller's jobs, newest first. For the next page, pass `last_id` as `after`."""
-        caller, newest_first = door.caller(request), order == "desc"
-        try:
-            cursor = (await service.find(caller, after)).job if after else None
-        except Refusal:
-            raise invalid("after", "`after` is not the id of a job.") from None
-        now = service.member.now()
-        jobs = [
-            Found(queue, job)
-            for queue in service.queues.values()
-            for job in queue.view.page(
-                caller.tenant,
-                now,
-                limit + 1,
-                status=status,
-                lane=lane,
-                after=cursor,
-                newest_first=newest_first,
-            )
-        ]
-        jobs.sort(key=lambda found: (found.job.created_at, found.job.id), reverse=newest_first)
-        page = [_public(service, found) for found in jobs[:limit]]
-        first_id, last_id = (page[0].id, page[-1].id) if page else (None, None)
-        return JobList(data=page, first_id=first_id, last_id=last_id, has_more=len(jobs) > limit)
+        tenant = door.caller(request).tenant
+        selection = Selection(tenant, lane, status, newest_first=order == "desc")
+        return await job_list(service, selection, after, limit)
 
     @router.get("/{job_id}")
     async def get_job(
         request: Request, job_id: str, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
     ) -> Job:
         """The job. `wait` holds the request until the job ends or that many seconds pass."""
-        found = await service.find(door.caller(request), job_id)
+        found = await service.find(door.caller(request).tenant, job_id)
         if wait and not found.job.ended:
             await until_disconnect(request.receive, service.wait(found, wait))
         return _public(service, found)
@@ -103,7 +82,7 @@ def job_routes(door: Door) -> APIRouter:
         last_id: Annotated[str | None, Header(alias="Last-Event-ID")] = None,
     ) -> Response:
         """Server-sent events: `status`, `delta`, and last `done`. Leaving does not cancel."""
-        found = await service.find(door.caller(request), job_id)
+        found = await service.find(door.caller(request).tenant, job_id)
         start = await _resume_point(service, found, last_id)
         if start is None:
             return Response(status_code=204)
@@ -112,11 +91,38 @@ def job_routes(door: Door) -> APIRouter:
     @router.post("/{job_id}/cancel")
     async def cancel_job(request: Request, job_id: str) -> Job:
         """Safe to repeat. A job that has ended stays as it is."""
-        found = await service.find(door.caller(request), job_id)
+        found = await service.find(door.caller(request).tenant, job_id)
         await service.cancel(found)
         return _public(service, found)
 
+    @router.post("/{job_id}/retry", status_code=202)
+    async def retry_job(
+        request: Request, response: Response, job_id: str, key: IdempotencyKey = None
+    ) -> Job:
+        """Run a job that has ended again, as a new job with the same prompt, settings and seed."""
+        caller = door.caller(request)
+        found = await service.find(caller.tenant, job_id)
+        return announce(service, await service.retry(caller, found, key), response)
+
     return router
+
+
+def announce(service: Service, found: Found, response: Response) -> Job:
+    response.headers.update(job_headers(found) | {"Location": f"/v1/jobs/{found.job.id}"})
+    return _public(service, found)
+
+
+async def job_list(
+    service: Service, selection: Selection, after: str | None, limit: int
+) -> JobList:
+    try:
+        cursor = (await service.find(selection.tenant, after)).job if after else None
+    except Refusal:
+        raise invalid("after", "`after` is not the id of a job.") from None
+    jobs = service.page(dataclasses.replace(selection, after=cursor), limit + 1)
+    page = [_public(service, found) for found in jobs[:limit]]
+    first_id, last_id = (page[0].id, page[-1].id) if page else (None, None)
+    return JobList(data=page, first_id=first_id, last_id=last_id, has_more=len(jobs) > limit)
 
 
 def _public(service: Service, found: Found) -> Job:

@@ -11,6 +11,7 @@ from ..broker.member import Member
 from ..render.model import Model
 from ..schemas import wire
 from ..schemas.backlog import Backlog
+from ..schemas.errors import Refusal
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import Lane
 from ..schemas.share import ShareRules
@@ -49,6 +50,14 @@ class ModelQueue:
         return min(
             limit, max((each.max_model_len for each in self.workers.values()), default=limit)
         )
+
+    def find(self, job_id: str) -> JobState | None:
+        job = self.view.get(job_id)
+        return None if job is None or job.forgotten(self._member.now()) else job
+
+    def require_disk(self) -> None:
+        if not self.view.is_writable:
+            raise Refusal(503, "disk_full", "This server's disk is full.", retry_after_s=5)
 
     def follow_policy(self) -> None:
         self.rules = self._member.policy.share_rules(self._member.now(), len(self.backlog))

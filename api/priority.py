@@ -44,5 +44,8 @@ def choose_priority(
         Lane.STANDARD if job else Lane.INTERACTIVE,
     )
     first = next(source for source in sources if source is not None)
-    priority = USUAL_PRIORITY[first] if isinstance(first, Lane) else first
+    return cap(USUAL_PRIORITY[first] if isinstance(first, Lane) else first, tenant)
+
+
+def cap(priority: int, tenant: Tenant) -> int:
     return max(priority, TOP_PRIORITY.get(tenant.max_lane, priority))

@@ -27,6 +27,8 @@ def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
         usage=Usage(**replies.usage(job)) if job.attempt else None,
         error=JobError(code=job.error.code, message=job.error.message) if job.error else None,
         metadata=spec.metadata,
+        retry_of=spec.retry_of,
+        tenant=spec.tenant,
     )
     if job.status is Status.QUEUED and job.id in queue.backlog:
         public.queue_position = queue.backlog.position(job)

@@ -89,6 +89,11 @@ class EmbeddedLog:
             ).fetchone()
         return Extent(*row)
 
+    def topic_ids(self, topics: Sequence[str]) -> dict[str, str]:
+        with self._shared() as db:
+            rows = db.execute("SELECT name, id FROM topics").fetchall()
+        return {name: topic_id for name, topic_id in rows if name in topics}
+
     def commit(self, group: str, offsets: dict[str, int]) -> None:
         with self._shared() as db, _transaction(db):
             rows = [(group, topic, offset) for topic, offset in offsets.items()]

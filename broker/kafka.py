@@ -21,11 +21,13 @@ from kafka.errors import (
     NotCoordinatorError,
     OffsetOutOfRangeError,
     TopicAlreadyExistsError,
+    UnknownTopicOrPartitionError,
     for_code,
 )
 from kafka.structs import OffsetAndMetadata, TopicPartition
 
 from ..schemas.errors import BrokerUnavailable, FatalError, first_line
+from .kafka_access import KafkaAccess
 from .log import READ_AHEAD_BYTES, WRITE_TIMEOUT_S, Extent, Position, Record, Topic
 from .writes import PendingWrites
 
@@ -56,15 +58,16 @@ def _partition(topic: str) -> TopicPartition:
 
 
 class KafkaLog:
-    def __init__(self, servers: Sequence[str]) -> None:
+    def __init__(self, access: KafkaAccess) -> None:
         self._settings: dict[str, Any] = {
-            "bootstrap_servers": list(servers),
+            **access.client_settings(),
             "client_id": "fairlane",
             "bootstrap_timeout_ms": _TIMEOUT_MS,
             "request_timeout_ms": _TIMEOUT_MS - 1000,
             "reconnect_backoff_max_ms": 1000,
         }
-        try:
+        self._replication_factor = access.replication_factor
+        with access.explained():
             # Untyped, since pyright's bundled stubs describe kafka-python 2.
             self._admin: Any = KafkaAdminClient(**self._settings)
             self._producer = KafkaProducer(
@@ -75,11 +78,8 @@ class KafkaLog:
                 allow_auto_create_topics=False,
                 metrics_enabled=False,
             )
-        except (KafkaError, OSError) as error:
-            raise FatalError(
-                f"cannot reach Kafka at {','.join(servers)} ({type(error).__name__}); "
-                "check --kafka and that the broker is up"
-            ) from error
+        # It takes no such setting, and would bring a deleted topic back with the wrong config.
+        self._admin._manager.cluster.config["allow_auto_create_topics"] = False
         self._pending = PendingWrites()
         # `send` can block on metadata. One thread keeps that off the caller and keeps the order.
         self._sender = ThreadPoolExecutor(1, "kafka-send")
@@ -144,7 +144,15 @@ class KafkaLog:
                 self._admin.list_partition_offsets({partition: spec})[partition].offset
                 for spec in (_EARLIEST, _LATEST)
             )
-            return Extent(str(self._admin.describe_topics([topic])[0]["topic_id"]), start, end)
+        return Extent(self.topic_ids([topic]).get(topic, ""), start, end)
+
+    def topic_ids(self, topics: Sequence[str]) -> dict[str, str]:
+        with _translated():
+            described = self._admin.describe_topics(list(topics))
+            codes = {each["error_code"] for each in described}
+            if others := codes - {0, UnknownTopicOrPartitionError.errno}:
+                raise for_code(min(others))()
+        return {each["name"]: str(each["topic_id"]) for each in described if not each["error_code"]}
 
     def commit(self, group: str, offsets: dict[str, int]) -> None:
         marks = {_partition(topic): OffsetAndMetadata(at, "", -1) for topic, at in offsets.items()}
@@ -200,12 +208,13 @@ class KafkaLog:
         sent.add_errback(fail)
 
     def _create(self, topics: list[Topic]) -> None:
-        replicas = min(_MAX_REPLICAS, len(self._admin.describe_cluster()["brokers"]))
+        brokers = len(self._admin.describe_cluster()["brokers"])
+        replicas = self._replication_factor or min(_MAX_REPLICAS, brokers)
         wanted = {
             topic.name: {
                 "num_partitions": 1,
                 "replication_factor": replicas,
-                "configs": _configs(topic) | {"min.insync.replicas": str(max(1, replicas - 1))},
+                "configs": _configs(topic) | {"min.insync.replicas": str((replicas + 1) // 2)},
             }
             for topic in topics
         }
@@ -224,11 +233,7 @@ class KafkaLog:
         for topic in topics:
             actual = {name: entry["value"] for name, entry in found[topic.name].items()}
             wanted = _configs(topic)
-            unfit = [
-                name
-                for name in ("message.timestamp.type", "cleanup.policy", "retention.bytes")
-                if actual[name] != wanted[name]
-            ]
+            unfit = [n for n in wanted if not n.endswith(".ms") and actual[n] != wanted[n]]
             if 0 <= int(actual["retention.ms"]) < topic.min_retention_s * 1000:
                 unfit.append("retention.ms")
             if unfit:
@@ -252,7 +257,11 @@ class _KafkaReader:
 
 
 def _configs(topic: Topic) -> dict[str, str]:
-    configs = {"message.timestamp.type": "LogAppendTime", "retention.bytes": "-1"}
+    configs = {
+        "message.timestamp.type": "LogAppendTime",
+        "retention.bytes": "-1",
+        "unclean.leader.election.enable": "false",
+    }
     if topic.retention_s is None:
         return configs | {"cleanup.policy": "compact"}
     retention_ms = str(int(topic.retention_s * 1000))

@@ -84,6 +84,10 @@ class Log(Protocol):
 
     def extent(self, topic: str) -> Extent: ...
 
+    def topic_ids(self, topics: Sequence[str]) -> dict[str, str]:
+        """Those that are known not to exist are left out."""
+        ...
+
     def commit(self, group: str, offsets: dict[str, int]) -> None:
         """Note a group's progress for monitoring tools. Fairlane never resumes from it."""
         ...

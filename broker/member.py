@@ -12,7 +12,7 @@ from typing import Protocol
 from pydantic import ValidationError
 
 from ..schemas import wire
-from ..schemas.errors import BrokerUnavailable, FatalError
+from ..schemas.errors import BrokerUnavailable, FatalError, StartOver
 from ..schemas.policy import Policy
 from ..schemas.roster import HEARTBEAT_S, LEASE_S, Roster
 from .log import WRITE_TIMEOUT_S, Log, Position, Record
@@ -25,13 +25,23 @@ POLICY_KEY = b"policy"
 # Enough to hold the latest heartbeat of every process, without reading the topic's whole past.
 _RECENT_HEARTBEATS = 1000
 
+_CHECK_TOPICS_EVERY_S = 5.0
+
 
 class EventSink(Protocol):
+    def prepare(self, topic_id: str, start: int, end: int) -> None:
+        """Whatever is slow in getting ready to resume. It is called on another thread."""
+        ...
+
     def resume(self, topic_id: str, start: int, end: int) -> int:
         """The offset from which the sink wants the topic."""
         ...
 
     def apply(self, offset: int, at: float, events: list[wire.Event]) -> None: ...
+
+    def tend(self) -> None:
+        """Called at each heartbeat."""
+        ...
 
 
 @asynccontextmanager
@@ -46,7 +56,7 @@ async def _promptly(complaint: str) -> AsyncIterator[None]:
 class Member:
     """Used from one event loop. Its coroutines raise `BrokerUnavailable` within seconds."""
 
-    def __init__(self, log: Log, topics: Topics, role: str) -> None:
+    def __init__(self, log: Log, topics: Topics, role: str, lease_s: float = LEASE_S) -> None:
         self.log = log
         self.topics = topics
         self.id = f"{role}-{uuid.uuid4().hex[:12]}"
@@ -59,10 +69,12 @@ class Member:
         # Set once everything that was in the log at start-up has been read.
         self.caught_up = asyncio.Event()
         self.connected = False
+        self._complaint = "it is not answering"
         self._sinks: dict[str, EventSink] = {}
         self._next: dict[str, int] = {}
         self._progress = asyncio.Event()
         self._clock_offset = time.time() - time.monotonic()
+        self._lease_s = lease_s
         self._leaving = False
 
     def now(self) -> float:
@@ -74,13 +86,17 @@ class Member:
         topics = self.topics
         self._sinks = {topics.events(model): sink for model, sink in sinks.items()}
         try:
-            await asyncio.to_thread(self.log.ensure, topics.needed_for(list(sinks)))
+            needed = topics.needed_for(list(sinks))
+            await asyncio.to_thread(self.log.ensure, needed)
+            ids = await asyncio.to_thread(self.log.topic_ids, [each.name for each in needed])
             await self._beat()
             ends = {}
             for topic in (topics.control, topics.heartbeats, *self._sinks):
-                topic_id, start, ends[topic] = await asyncio.to_thread(self.log.extent, topic)
-                if topic in self._sinks:
-                    start = self._sinks[topic].resume(topic_id, start, ends[topic])
+                extent = await asyncio.to_thread(self.log.extent, topic)
+                _, start, ends[topic] = extent
+                if sink := self._sinks.get(topic):
+                    await asyncio.to_thread(sink.prepare, *extent)
+                    start = sink.resume(*extent)
                 elif topic == topics.heartbeats:
                     start = max(start, ends[topic] - _RECENT_HEARTBEATS)
                 self._next[topic] = start
@@ -89,6 +105,11 @@ class Member:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow(ends))
             tasks.create_task(self._keep_beating())
+            tasks.create_task(self._watch_topics(ids))
+
+    def require_connection(self) -> None:
+        if not self.connected:
+            raise BrokerUnavailable(self._complaint)
 
     async def append(self, topic: str, value: bytes, key: bytes | None = None) -> Position:
         async with _promptly("a write was not acknowledged in time"):
@@ -181,19 +202,29 @@ class Member:
         self.policy_record = record
 
     async def _beat(self) -> None:
-        beat = wire.Heartbeat(wire.VERSION, self.id, LEASE_S, self.capacity, self._leaving)
+        beat = wire.Heartbeat(wire.VERSION, self.id, self._lease_s, self.capacity, self._leaving)
         position = await self.append(self.topics.heartbeats, wire.encode(beat))
         self._clock_offset = position.at - time.monotonic()
         self.connected = True
 
+    async def _watch_topics(self, ids: dict[str, str]) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_TOPICS_EVERY_S)
+            with suppress(BrokerUnavailable):
+                found = await asyncio.to_thread(self.log.topic_ids, list(ids))
+                if gone := [topic for topic in ids if found.get(topic) != ids[topic]]:
+                    raise StartOver(f"topic {gone[0]} was deleted")
+
     async def _keep_beating(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
+            for sink in self._sinks.values():
+                sink.tend()
             was_connected = self.connected
             try:
                 await self._beat()
             except BrokerUnavailable as error:
-                self.connected = False
+                self.connected, self._complaint = False, str(error)
                 if was_connected:
                     logger.warning("the broker is not answering: %s", error)
             else:

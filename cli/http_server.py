@@ -2,14 +2,22 @@
 
 import asyncio
 import ipaddress
+import resource
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import uvicorn
 from fastapi import FastAPI
 
 from ..schemas.errors import FatalError
+
+
+def allow_all_descriptors() -> None:
+    """Each open stream takes one, and the usual soft limit is 1,024."""
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class Listener:
@@ -53,6 +61,7 @@ class HttpServer(uvicorn.Server):
                 timeout_graceful_shutdown=10,
             )
         )
+        allow_all_descriptors()
         listener.listen()
         self.task = asyncio.create_task(self.serve([listener.socket]))
 

@@ -2,13 +2,14 @@
 
 import dataclasses
 import logging
+import os
 import sys
 from typing import Any, TypeVar
 
 import click
 
 from ..engine.interface import EngineSettings
-from ..schemas.errors import FatalError
+from ..schemas.errors import FatalError, StartOver
 from .bench import bench
 from .settings import Common, Http, common_flags, engine_flags, http_flags
 from .simulate import simulate
@@ -84,7 +85,11 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     async def run() -> None:
         await Process(parts).run(http, engine)
 
-    uvloop.run(run())
+    try:
+        uvloop.run(run())
+    except StartOver as reason:
+        logging.getLogger("fairlane").warning("%s; starting over", reason)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def main() -> None:

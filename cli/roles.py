@@ -16,6 +16,7 @@ from ..api.incoming import Door
 from ..api.service import Service
 from ..broker.embedded import EmbeddedLog
 from ..broker.kafka import KafkaLog
+from ..broker.kafka_access import KafkaAccess
 from ..broker.log import Log
 from ..broker.member import Member
 from ..broker.policy_file import PolicyFile
@@ -27,6 +28,7 @@ from ..render.hub import locate
 from ..render.model import Model, load_model
 from ..schemas.errors import BrokerUnavailable, FatalError
 from ..store.files import FileStore
+from ..store.snapshots import Snapshots
 from ..store.view import JobView
 from .http_server import HttpServer, Listener
 from .settings import Common, Http
@@ -62,8 +64,7 @@ def prepare(common: Common, http: Http | None, with_weights: bool) -> Parts:
         raise FatalError(f"cannot create --data-dir {data_dir}: {error.strerror}") from error
     policy_file = common.config and PolicyFile(common.config, data_dir, common.allow_removing_keys)
     files = FileStore(common.files_url or str(data_dir / "files"))
-    servers = [server.strip() for server in common.kafka.split(",")] if common.kafka else None
-    log = KafkaLog(servers) if servers else EmbeddedLog(data_dir)
+    log = KafkaLog(_kafka_access(common, common.kafka)) if common.kafka else EmbeddedLog(data_dir)
     try:
         models = []
         for source, name in zip(
@@ -75,6 +76,20 @@ def prepare(common: Common, http: Http | None, with_weights: bool) -> Parts:
         log.close()
         raise
     return Parts(common, listener, policy_file, files, log, models)
+
+
+def _kafka_access(common: Common, servers: str) -> KafkaAccess:
+    return KafkaAccess(
+        servers=[server.strip() for server in servers.split(",")],
+        tls=common.kafka_tls,
+        ca_file=common.kafka_ca_file,
+        cert_file=common.kafka_cert_file,
+        key_file=common.kafka_key_file,
+        sasl_mechanism=common.kafka_sasl_mechanism,
+        username=common.kafka_username,
+        password=common.kafka_password,
+        replication_factor=common.replication_factor,
+    )
 
 
 class Process:
@@ -154,11 +169,13 @@ class Process:
             )
 
     def _member(self, role: str) -> Member:
-        return Member(self._parts.log, Topics(self._parts.common.topic_prefix), role)
+        common = self._parts.common
+        return Member(self._parts.log, Topics(common.topic_prefix), role, common.lease_s)
 
     def _view(self, role: str, model: Model) -> JobView:
         folder, name = self._parts.common.data_dir / "views", f"{role}.{model_slug(model.name)}"
-        view = JobView(folder, name, keep_results=role == "api")
+        snapshots = Snapshots(self._parts.files)
+        view = JobView(folder, name, keep_results=role == "api", snapshots=snapshots)
         self._stack.callback(view.close)
         return view
 

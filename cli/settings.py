@@ -2,19 +2,21 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from ..broker.topics import DEFAULT_PREFIX
+from ..schemas.roster import LEASE_S, MIN_LEASE_S
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _POSITIVE = click.IntRange(min=1)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,15 @@ class Common:
     max_model_len: int | None
     data_dir: Path
     kafka: str | None
+    kafka_tls: bool
+    kafka_ca_file: Path | None
+    kafka_cert_file: Path | None
+    kafka_key_file: Path | None
+    kafka_sasl_mechanism: str
+    kafka_username: str | None
+    kafka_password: str | None = field(repr=False)
+    replication_factor: int | None
+    lease_s: float
     topic_prefix: str
     files_url: str | None
     config: Path | None
@@ -106,6 +117,25 @@ common_flags = _group(
         type=_Matching(f"{_SERVER}(,{_SERVER})*", "HOST:PORT[,HOST:PORT...]"),
         metavar="HOST:PORT[,...]",
     ),
+    flag("--kafka-tls", "Connect with TLS. Any of the three files implies it.", is_flag=True),
+    flag("--kafka-ca-file", "Certificates to trust, in place of the system's.", type=_FILE),
+    flag("--kafka-cert-file", "A client certificate, in PEM.", type=_FILE),
+    flag("--kafka-key-file", "Its private key, unless that is in the same file.", type=_FILE),
+    flag("--kafka-username", "Log in with SASL."),
+    flag("--kafka-password", "Better given as FAIRLANE_KAFKA_PASSWORD, which `ps` does not show."),
+    flag(
+        "--kafka-sasl-mechanism",
+        "Used with --kafka-username.",
+        type=click.Choice(["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"], case_sensitive=False),
+        default="SCRAM-SHA-512",
+    ),
+    flag("--replication-factor", "For new topics. [the live brokers, up to 3]", type=_POSITIVE),
+    flag(
+        "--lease-s",
+        "If this process falls silent, others see to its jobs within this time.",
+        type=click.IntRange(int(MIN_LEASE_S), 300),
+        default=int(LEASE_S),
+    ),
     flag(
         "--topic-prefix",
         "Keeps deployments on one cluster apart.",
@@ -149,5 +179,11 @@ engine_flags = _group(
         default=0.9,
     ),
     flag("--threads", "CPU threads for the engine; by default one a core.", type=_POSITIVE),
+    flag(
+        "--step-timeout-s",
+        "An engine that has work and finishes no step for this long is restarted.",
+        type=_POSITIVE,
+        default=120,
+    ),
     flag("--cpu-kernels/--no-cpu-kernels", "Use the native kernels where they fit.", default=True),
 )

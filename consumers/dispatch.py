@@ -64,8 +64,6 @@ class Dispatcher:
         if isinstance(event, wire.Output):
             if event.worker != self._id:
                 self.ledger.charge(job.spec.flow, 0, len(event.token_ids))
-                # If it was on offer because its owner seemed dead, that was wrong.
-                self.backlog.discard(job.id)
             return
         if isinstance(event, wire.Started) and event.worker != self._id and event.attempt == 1:
             self.ledger.charge(job.spec.flow, job.spec.prefill_tokens, 0)
@@ -79,7 +77,7 @@ class Dispatcher:
             self.backlog.discard(job.id)
 
     def offer(self, job: JobState) -> None:
-        """Consider a job for claiming: one that is queued, or whose owner is gone."""
+        """Consider a job for claiming: one that is queued, or this worker's own to restart."""
         if job.id not in self.held and not self._capacity.obstacle(job.spec):
             self.backlog.add(job)
 
@@ -148,6 +146,9 @@ class Dispatcher:
             for job in expired:
                 self.backlog.discard(job.id)
         for place, (job, priority) in enumerate(self._candidates(ledger)):
+            # One at a time, so that a crash points at one job.
+            if job.is_suspect and any(each.job.is_suspect for each in self.held.values()):
+                continue
             generated = sum(job.positions)
             holding = Holding(
                 job=job,

@@ -35,7 +35,10 @@ class Run:
         self._outputs: list[wire.Event] = []
         self._last_word: wire.Event | None = None
         # A client that waits for the whole reply is not watching; any other may be.
-        self._watched = self.job.spec.stream or self.job.spec.waiter is None
+        watched = self.job.spec.stream or self.job.spec.waiter is None
+        # After a crash, output is the proof that this job was not the cause.
+        self._watched = watched or self.job.crashes > 0
+        self.on_trial = self.job.is_suspect
         self.closed = False
 
     def begin(self, ticket: wire.Ticket, tokenizer: Tokenizer, max_model_len: int) -> list[Request]:
@@ -62,6 +65,7 @@ class Run:
                     arrived_at=job.created_at,
                     watched=job.spec.stream,
                     generated=list(folded.token_ids),
+                    on_trial=self.on_trial,
                 )
             )
         return requests
@@ -87,9 +91,9 @@ class Run:
     def fail(self, code: str, message: str) -> None:
         self._last_word = wire.Failed(*self._author, code, message)
 
-    def release(self) -> None:
-        if not self.finished:
-            self._last_word = wire.Released(*self._author)
+    def release(self, crashed: bool = False) -> None:
+        if not (self.finished or self._last_word):
+            self._last_word = wire.Released(*self._author, crashed)
 
     def is_due(self, now: float) -> bool:
         return self._watched or self.is_pressing or now - self._published_at >= _CHECKPOINT_S

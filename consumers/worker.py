@@ -5,27 +5,24 @@ import logging
 from contextlib import suppress
 
 from ..broker.member import Member
-from ..engine.interface import Engine, Report, Request, SequenceId
+from ..broker.tickets import BadTicket, Tickets
+from ..engine.interface import Engine, EngineCrashed, Report, Request, SequenceId
 from ..render.model import Model
 from ..schemas import wire
-from ..schemas.errors import BrokerUnavailable
+from ..schemas.errors import BrokerUnavailable, FatalError
 from ..schemas.fold import JobState, expiry
 from ..store.files import FileStore
 from ..store.view import JobView
 from .dispatch import Dispatcher, Holding
 from .offsets import OffsetCommitter
+from .publisher import Publisher
 from .run import Run
-from .tickets import BadTicket, Tickets
 
 logger = logging.getLogger("fairlane.worker")
 
 _TICK_S = 0.25
 _GRACE_TICK_S = 0.05
 _RETRY_S = 0.5
-
-# Steps that come quicker than this share a record. Each record costs every reader milliseconds of
-# CPU, whatever its size, and no one reads a stream faster than this.
-_PUBLISH_EVERY_S = 0.06
 
 
 class Worker:
@@ -45,16 +42,12 @@ class Worker:
         self._view = view
         self._engine = engine
         self._dispatcher = Dispatcher(member.id, member.capacity)
-        self._tickets = Tickets(member, model.name, files)
+        self._tickets = Tickets(member, model.name, files.read)
+        self._publisher = Publisher(member, model.name, self._drop)
         self._offsets = OffsetCommitter(member, model.name, view)
         # A run stays here until the fold shows that the job has ended or is no longer ours.
         self._runs: dict[str, Run] = {}
-        self._unpublished: dict[str, Run] = {}
         self._may_claim = asyncio.Event()
-        self._may_publish = asyncio.Event()
-        self._publishing = asyncio.Lock()
-        self._published_at = 0.0
-        self._publish_timer: asyncio.TimerHandle | None = None
         self._stopping = False
         view.listener = self._on_change
 
@@ -64,10 +57,14 @@ class Worker:
         self._dispatcher.ledger.settle(())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_claiming(tasks))
-            tasks.create_task(self._keep_publishing())
+            tasks.create_task(self._publisher.run())
             tasks.create_task(self._offsets.run())
-            async for report in self._engine.reports():
-                self._on_report(report)
+            while True:
+                try:
+                    async for report in self._engine.reports():
+                        self._on_report(report)
+                except EngineCrashed as crash:
+                    await self._restart_engine(crash)
 
     async def hand_back(self) -> None:
         """Stop, and release every job with its progress, for another worker to go on with."""
@@ -75,14 +72,34 @@ class Worker:
         for run in self._runs.values():
             self._release(run)
         if self._member.connected:
-            await self._publish()
+            await self._publisher.flush()
+
+    @property
+    def _is_open(self) -> bool:
+        return not self._stopping and self._member.capacity is not None
+
+    async def _restart_engine(self, crash: EngineCrashed) -> None:
+        logger.error("%s; restarting it, and handing back %d jobs", crash, len(self._runs))
+        capacity, self._member.capacity = self._member.capacity, None
+        for run in self._runs.values():
+            # A suspect is blamed only if nothing else was in the step.
+            self._release(run, crashed=not run.job.is_suspect or run.job.id == crash.on_trial)
+        await self._engine.restart()
+        if capacity and self._engine.limits.max_model_len < capacity.max_model_len:
+            raise FatalError("the engine came back with too little memory for its context")
+        self._member.capacity = capacity
+        self._may_claim.set()
+        logger.info("the engine is running again")
 
     def _on_change(self, job: JobState, event: wire.Event | None) -> None:
         self._dispatcher.observe(job, event)
+        run = self._runs.get(job.id)
         if isinstance(event, wire.Output):
+            if run and run.on_trial:
+                run.on_trial = False
+                self._may_claim.set()
             return
         self._offsets.note(job.spec)
-        run = self._runs.get(job.id)
         if run and (job.owner, job.attempt) != (self._member.id, run.attempt):
             self._drop(run)
         self._may_claim.set()
@@ -104,11 +121,11 @@ class Worker:
                     dispatcher.let_go(run.job)
                     self._may_claim.set()
             if run.is_due(now):
-                self._queue_for_publishing(run)
+                self._publisher.add(run)
         if stopped:
             self._engine.abort(stopped)
         dispatcher.settle(now, report.unserved)
-        self._pace_publishing(now)
+        self._publisher.end_step(now)
 
     async def _keep_claiming(self, tasks: asyncio.TaskGroup) -> None:
         dispatcher, tended_at = self._dispatcher, 0.0
@@ -116,12 +133,12 @@ class Worker:
             now = self._member.now()
             if abs(now - tended_at) >= _TICK_S:
                 tended_at = now
-                if overdue := self._tend(now):
-                    tasks.create_task(self._expire(overdue))
+                if (events := self._tend(now)) and self._member.connected:
+                    tasks.create_task(self._announce(events))
             dispatcher.fleet.peers = self._member.roster.workers(self._model.name)
             dispatcher.fleet.peers.pop(self._member.id, None)
             self._may_claim.clear()
-            if self._member.connected and (claims := dispatcher.claim(now)):
+            if self._member.connected and self._is_open and (claims := dispatcher.claim(now)):
                 tasks.create_task(self._start(claims))
             with suppress(TimeoutError):
                 async with asyncio.timeout(
@@ -129,27 +146,32 @@ class Worker:
                 ):
                     await self._may_claim.wait()
 
-    def _tend(self, now: float) -> list[JobState]:
-        """Follow the policy, and see to orphans and stalls. Returns own jobs past their timeout."""
+    def _tend(self, now: float) -> list[wire.Event]:
+        """Follow the policy, and see to orphans, stalls and timeouts. Returns events to write."""
         member, dispatcher = self._member, self._dispatcher
         waiting = len(self._view.live) - len(dispatcher.fleet.running)
         dispatcher.set_rules(member.policy.share_rules(now, waiting))
         dispatcher.settle(now)
+        # API replicas write timeouts too, but a worker must not run on if none is up.
+        events: list[wire.Event] = [
+            expiry(run.job) for run in self._runs.values() if run.job.finish_by < now
+        ]
         for job, owner in dispatcher.fleet.running.values():
-            # Ours without a run means that a write failed and may yet land. A new attempt voids it.
-            if job.id not in self._runs if owner == member.id else member.roster.is_dead(owner):
+            if owner != member.id and member.roster.is_dead(owner):
+                events.append(wire.Released(job.id, job.attempt, owner, crashed=True))
+            elif owner == member.id and job.id not in self._runs:
+                # A write failed and may yet land. A new attempt voids it.
                 dispatcher.offer(job)
         for holding in dispatcher.stalled(now):
             if run := self._runs.get(holding.job.id):
                 self._release(run)
         if self._runs:
             self._share_ledger()
-        return [run.job for run in self._runs.values() if run.job.finish_by < now]
+        return events
 
-    async def _expire(self, jobs: list[JobState]) -> None:
-        """API replicas do this too, but a worker must not run on if none is up."""
+    async def _announce(self, events: list[wire.Event]) -> None:
         with suppress(BrokerUnavailable):
-            await self._member.publish(self._model.name, [expiry(job) for job in jobs])
+            await self._member.publish(self._model.name, events)
 
     async def _start(self, claims: list[Holding]) -> None:
         member = self._member
@@ -163,7 +185,7 @@ class Worker:
         lost: list[Holding] = []
         for claim, ticket in zip(claims, tickets, strict=True):
             won = (claim.job.owner, claim.job.attempt) == (member.id, claim.attempt)
-            if won and not self._stopping and isinstance(ticket, wire.Ticket | BadTicket):
+            if won and isinstance(ticket, wire.Ticket | BadTicket):
                 requests += self._begin(claim, ticket)
             else:
                 lost.append(claim)
@@ -190,62 +212,28 @@ class Worker:
             run.fail("bad_ticket", str(ticket))
         else:
             requests = run.begin(ticket, self._model.tokenizer, self._engine.limits.max_model_len)
+        if requests and not self._is_open:
+            self._release(run)
+            return []
         if not requests:
-            self._queue_for_publishing(run)
+            self._publisher.add(run)
         return requests
 
     def _share_ledger(self) -> None:
         self._engine.set_shares(self._dispatcher.ledger, self._dispatcher.backlog.flows())
 
-    def _release(self, run: Run) -> None:
+    def _release(self, run: Run, crashed: bool = False) -> None:
         self._engine.abort(run.sequence_ids)
-        run.release()
-        self._queue_for_publishing(run)
+        run.release(crashed)
+        self._publisher.add(run)
 
     def _drop(self, run: Run) -> None:
         if self._runs.get(run.job.id) is not run:
             return
         del self._runs[run.job.id]
-        self._unpublished.pop(run.job.id, None)
+        self._publisher.discard(run)
         if not run.finished:
             self._engine.abort(run.sequence_ids)
         holding = self._dispatcher.held.get(run.job.id)
         if holding and holding.attempt == run.attempt:
             self._dispatcher.let_go(run.job)
-
-    def _queue_for_publishing(self, run: Run) -> None:
-        self._unpublished[run.job.id] = run
-        if run.is_pressing:
-            self._may_publish.set()
-
-    def _pace_publishing(self, now: float) -> None:
-        """Output that comes soon after a record waits for the next step's, but not for long."""
-        if not self._unpublished:
-            return
-        if abs(now - self._published_at) >= _PUBLISH_EVERY_S:
-            self._may_publish.set()
-        elif self._publish_timer is None:
-            loop = asyncio.get_running_loop()
-            self._publish_timer = loop.call_later(_PUBLISH_EVERY_S, self._may_publish.set)
-
-    async def _keep_publishing(self) -> None:
-        while True:
-            await self._may_publish.wait()
-            self._may_publish.clear()
-            await self._publish()
-
-    async def _publish(self) -> None:
-        """One write at a time: output gathers meanwhile, so a slow broker gets larger records."""
-        async with self._publishing:
-            if self._publish_timer:
-                self._publish_timer.cancel()
-                self._publish_timer = None
-            runs, self._unpublished = list(self._unpublished.values()), {}
-            now = self._published_at = self._member.now()
-            if events := [event for run in runs for event in run.drain(now)]:
-                try:
-                    await self._member.publish(self._model.name, events)
-                except BrokerUnavailable as error:
-                    logger.warning("%d jobs will resume from the log: %s", len(runs), error)
-                    for run in runs:
-                        self._drop(run)

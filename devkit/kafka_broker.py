@@ -1,4 +1,4 @@
-"""A real single-node Apache Kafka on 127.0.0.1, run from Apache's jars on Maven Central."""
+"""A real Apache Kafka on 127.0.0.1, run from Apache's jars on Maven Central."""
 
 import base64
 import hashlib
@@ -9,54 +9,67 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from .local import CACHE, free_port, is_listening, stop
+from .local import CACHE, free_port, is_listening, require, stop
 
 _POM = Path(__file__).with_name("kafka-pom.xml")
-_PACKAGES = {"java": "default-jre-headless", "mvn": "maven"}
-
-
-def _require(program: str) -> None:
-    if shutil.which(program):
-        return
-    if os.geteuid() != 0 or not shutil.which("apt-get"):
-        raise RuntimeError(f"`{program}` is missing: a local Kafka needs Java 17+ and Maven")
-    subprocess.run(["apt-get", "update", "-qq"], check=True)
-    subprocess.run(["apt-get", "install", "-qqy", _PACKAGES[program]], check=True)
 
 
 def _jars() -> Path:
     folder = CACHE / f"kafka-{hashlib.sha256(_POM.read_bytes()).hexdigest()[:12]}"
     if not folder.exists():
-        _require("mvn")
+        require("mvn", "maven")
         print("Fetching Kafka's jars with Maven (once)", file=sys.stderr)
         CACHE.mkdir(parents=True, exist_ok=True)
         partial = Path(tempfile.mkdtemp(dir=CACHE))
         goal = ["dependency:copy-dependencies", f"-DoutputDirectory={partial}"]
         subprocess.run(["mvn", "-q", "-B", "-f", str(_POM), *goal], check=True)
-        partial.rename(folder)
+        # Another process may have fetched them meanwhile.
+        with suppress(OSError):
+            partial.rename(folder)
+        shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
-class KafkaBroker:
-    """Starts empty. Between `kill` and `start` it keeps its data; leaving the block deletes it."""
+def _new_cluster_id() -> str:
+    return base64.urlsafe_b64encode(b"\0" + os.urandom(15)).decode().rstrip("=")
 
-    def __init__(self, port: int | None = None) -> None:
+
+class KafkaBroker:
+    """Starts empty. Between `kill` and `start` it keeps its data; leaving the block deletes it.
+
+    `brief` suits a broker that lives for minutes: the JVM starts sooner and never gets as fast.
+    """
+
+    def __init__(self, port: int | None = None, brief: bool = False) -> None:
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
+        self.controller = f"127.0.0.1:{free_port()}"
+        self._jvm_flags = ["-Xmx512m", "-XX:+UseSerialGC", *["-XX:TieredStopAtLevel=1"] * brief]
+        # These may be changed before the block is entered.
+        self.format_flags = ["-t", _new_cluster_id()]
+        self.listeners = {"PLAINTEXT": self.address}
+        self.advertised: dict[str, str] = {}
+        self.settings: dict[str, object] = {
+            "node.id": 1,
+            "controller.quorum.voters": f"1@{self.controller}",
+            "offsets.topic.replication.factor": 1,
+        }
 
     def __enter__(self) -> Self:
         if is_listening(self.port):
             raise RuntimeError(f"port {self.port} is in use")
-        _require("java")
-        self._java = ["java", "-Xmx512m", "-XX:+UseSerialGC", "-cp", f"{_jars()}/*"]
+        require("java", "default-jre-headless")
+        self._java = ["java", *self._jvm_flags, "-cp", f"{_jars()}/*"]
         self._folder = Path(tempfile.mkdtemp(prefix="fairlane-kafka-"))
         self._properties = self._folder / "server.properties"
-        self._properties.write_text(self._settings(free_port()))
-        cluster_id = base64.urlsafe_b64encode(b"\0" + os.urandom(15)).decode().rstrip("=")
-        storage = ["kafka.tools.StorageTool", "format", "-t", cluster_id, "-c", self._properties]
+        self._properties.write_text(self._all_settings())
+        storage = ["kafka.tools.StorageTool", "format", *self.format_flags, "-c", self._properties]
         subprocess.run([*self._java, *storage], check=True, stdout=subprocess.DEVNULL)
         self.start()
         return self
@@ -82,22 +95,49 @@ class KafkaBroker:
         self.process.kill()
         self.process.wait()
 
-    def _settings(self, controller_port: int) -> str:
+    def _all_settings(self) -> str:
+        def joined(listeners: dict[str, str]) -> str:
+            return ",".join(f"{name}://{address}" for name, address in listeners.items())
+
         settings = {
             "process.roles": "broker,controller",
-            "node.id": 1,
-            "controller.quorum.voters": f"1@127.0.0.1:{controller_port}",
             "controller.listener.names": "CONTROLLER",
-            "listeners": f"PLAINTEXT://{self.address},CONTROLLER://127.0.0.1:{controller_port}",
-            "advertised.listeners": f"PLAINTEXT://{self.address}",
+            "listeners": joined(self.listeners | {"CONTROLLER": self.controller}),
+            "advertised.listeners": joined(self.listeners | self.advertised),
             "log.dirs": self._folder / "data",
             "offsets.topic.num.partitions": 1,
-            "offsets.topic.replication.factor": 1,
             "transaction.state.log.replication.factor": 1,
             "transaction.state.log.min.isr": 1,
             "group.initial.rebalance.delay.ms": 0,
-        }
+        } | self.settings
         return "".join(f"{name}={value}\n" for name, value in settings.items())
+
+
+@contextmanager
+def cluster(advertised_ports: list[int]) -> Iterator[list[KafkaBroker]]:
+    """One broker for each port. Clients are sent to those ports, but the brokers' peers are not."""
+    brokers = [KafkaBroker(brief=True) for _ in advertised_ports]
+    voters = ",".join(f"{n}@{broker.controller}" for n, broker in enumerate(brokers, 1))
+    for n, (broker, port) in enumerate(zip(brokers, advertised_ports, strict=True), 1):
+        broker.format_flags = brokers[0].format_flags
+        broker.listeners["PEERS"] = f"127.0.0.1:{free_port()}"
+        broker.advertised["PLAINTEXT"] = f"127.0.0.1:{port}"
+        broker.settings = {
+            "node.id": n,
+            "controller.quorum.voters": voters,
+            "offsets.topic.replication.factor": len(brokers),
+            "inter.broker.listener.name": "PEERS",
+            "listener.security.protocol.map": ",".join(
+                f"{name}:PLAINTEXT" for name in ("PLAINTEXT", "PEERS", "CONTROLLER")
+            ),
+        }
+    with ExitStack() as stack:
+        if brokers:
+            _jars()
+            # None listens until a majority is up.
+            with ThreadPoolExecutor(len(brokers)) as pool:
+                list(pool.map(stack.enter_context, brokers))
+        yield brokers
 
 
 def main() -> None:

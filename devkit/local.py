@@ -1,16 +1,35 @@
 """Helpers for running things on this machine."""
 
 import os
+import random
+import shutil
 import socket
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fairlane"
 
 
+_PORTS = iter(random.sample(range(10_000, 30_000), 20_000))
+
+
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the ports that outgoing connections take, so that it stays free through a restart."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError("no port is free")
+
+
+def require(program: str, package: str) -> None:
+    """As root on Debian, installs it if it is missing."""
+    if shutil.which(program):
+        return
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        raise RuntimeError(f"`{program}` is missing; on Debian it is in the package {package}")
+    subprocess.run(["apt-get", "update", "-qq"], check=True)
+    subprocess.run(["apt-get", "install", "-qqy", package], check=True)
 
 
 def is_listening(port: int) -> bool:

@@ -12,6 +12,8 @@ from typing import Self
 from .local import free_port, stop
 
 FAIRLANE = Path(sys.executable).with_name("fairlane")
+DEVKIT = [sys.executable, "-P", str(Path(__file__).with_name("__main__.py"))]
+QUICK = [*DEVKIT, "quick"]
 
 
 class Server:
@@ -57,15 +59,26 @@ class Server:
 class Fairlane(Server):
     """`fairlane serve`, `api` or `worker`, with `folder` as its working directory."""
 
-    def __init__(self, role: str, *flags: object, folder: Path, program: Path = FAIRLANE) -> None:
+    def __init__(
+        self,
+        role: str,
+        *flags: object,
+        folder: Path,
+        program: Sequence[object] = (FAIRLANE,),
+        env: dict[str, str] | None = None,
+    ) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._sign = "is ready: " if role == "worker" else "is ready on"
         where = [] if role == "worker" else ["--port", port]
-        super().__init__([program, role, *where, *flags], folder)
+        super().__init__([*program, role, *where, *flags], folder, env)
+
+    @property
+    def is_ready(self) -> bool:
+        return self._sign in self.output
 
     def ready(self) -> Self:
-        return self.wait_until(lambda: self._sign in self.output)
+        return self.wait_until(lambda: self.is_ready)
 
 
 def answers(url: str) -> bool:

@@ -22,6 +22,12 @@ class SetShares(NamedTuple):
     queued: set[Flow]
 
 
+class OnTrial(NamedTuple):
+    """From the engine: the coming steps hold this job alone, or with None no longer do."""
+
+    job: str | None
+
+
 Command = Add | Abort | SetShares
 
 

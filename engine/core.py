@@ -1,6 +1,7 @@
 """One step: schedule, run, sample, record."""
 
 import ctypes
+import logging
 import time
 
 import torch
@@ -9,6 +10,8 @@ from .interface import Report
 from .runner import Runner
 from .sampler import sample
 from .scheduler import Scheduler
+
+logger = logging.getLogger("fairlane.engine")
 
 
 class EngineCore:
@@ -21,15 +24,27 @@ class EngineCore:
 
     @torch.inference_mode()
     def step(self) -> Report | None:
-        """None if there was nothing to run, or the step was interrupted."""
+        """None if there was nothing to run, or the step was interrupted or too large."""
         chunks = self.scheduler.plan()
         if not chunks:
             return None
         yields = self.scheduler.may_interrupt(chunks)
         began = time.perf_counter()
-        logits = self.runner.forward(chunks, self.interrupt if yields else ctypes.c_int())
-        if logits is None:
+        try:
+            logits = self.runner.forward(chunks, self.interrupt if yields else ctypes.c_int())
+            if logits is None:
+                return None
+            sampling = [chunk.sequence for chunk in chunks if chunk.samples]
+            sampled = sample(logits, sampling) if sampling else []
+        except (MemoryError, RuntimeError) as error:
+            if not (_is_out_of_memory(error) and (tokens := self.scheduler.shrink(chunks))):
+                raise
+            logger.warning("out of memory; steps are cut to %d tokens for now", tokens)
             return None
-        sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-        sampled = sample(logits, sampling) if sampling else []
         return self.scheduler.record(chunks, sampled, time.perf_counter() - began)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator has no class of error to itself.
+    kinds = (MemoryError, torch.OutOfMemoryError)
+    return isinstance(error, kinds) or "can't allocate memory" in str(error)

@@ -28,6 +28,7 @@ class EngineSettings:
     gpu_memory_utilization: float = 0.9
     threads: int | None = None
     cpu_kernels: bool = True
+    step_timeout_s: int = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,8 @@ class Request:
     watched: bool = False
     # Output of an earlier attempt to go on from.
     generated: list[int] = field(default_factory=list)
+    # Suspected of crashing engines. Nothing else runs until it has produced a token.
+    on_trial: bool = False
 
 
 class Token(NamedTuple):
@@ -72,6 +75,13 @@ class Report:
     unserved: set[Flow]
 
 
+class EngineCrashed(Exception):
+    def __init__(self, what: str, on_trial: str | None) -> None:
+        super().__init__(what)
+        # The job that was running alone, if one was.
+        self.on_trial = on_trial
+
+
 class Engine(Protocol):
     """No method blocks."""
 
@@ -89,5 +99,9 @@ class Engine(Protocol):
         ...
 
     def reports(self) -> AsyncIterator[Report]:
-        """Raises `FatalError` if the engine dies."""
+        """Raises `EngineCrashed` if the engine dies or hangs."""
+        ...
+
+    async def restart(self) -> None:
+        """Comes back empty, perhaps with other limits. Raises `FatalError` if it cannot."""
         ...

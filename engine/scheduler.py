@@ -9,6 +9,9 @@ from .pacer import Pacer
 from .planner import Budget, plan_step
 from .sequence import Chunk, Sequence
 
+# After running out of memory, steps grow again by an eighth for each run of this many good ones.
+_REGROW_AFTER_STEPS = 1000
+
 
 class Scheduler:
     """A sequence that loses its slot keeps its memory; one that loses its memory, its tokens."""
@@ -22,27 +25,43 @@ class Scheduler:
         self.evictions = 0
         self._pacer = Pacer(solo_step_s)
         self._admitting = True
+        self._on_trial: list[Sequence] = []
+        self._step_tokens = limits.max_num_batched_tokens
+        self._good_steps = 0
+
+    @property
+    def on_trial(self) -> str | None:
+        """The job that the next step holds alone."""
+        return self._on_trial[0].request.id.job if self._on_trial else None
 
     def add(self, request: Request) -> None:
         sequence = Sequence(request)
         assert 0 < len(sequence.token_ids) < self.limits.max_model_len
         self.sequences[request.id] = sequence
+        if request.on_trial:
+            self._on_trial.append(sequence)
 
     def abort(self, sequence_id: SequenceId) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
             self.pool.release(sequence)
+            if sequence in self._on_trial:
+                self._on_trial.remove(sequence)
 
     def plan(self) -> list[Chunk]:
         """The next step. It need not be run: only `record` moves sequences on."""
-        limits = self.limits
-        budget = Budget(limits.max_num_seqs, limits.max_num_batched_tokens, self._pacer.tokens)
-        while self.sequences:
+        budget = Budget(self.limits.max_num_seqs, self._step_tokens, self._pacer.tokens)
+        while runnable := self._on_trial or self.sequences.values():
             self._admitting = True
-            if chunks := plan_step(self.sequences.values(), self.ledger, budget, self._find_memory):
+            if chunks := plan_step(runnable, self.ledger, budget, self._find_memory):
                 return chunks
             # Every holder needs one more block and none may take another's. The last gives way.
             self._evict(self._holders_last_first()[0])
         return []
+
+    def shrink(self, chunks: list[Chunk]) -> int:
+        """This step did not fit in memory. Returns the new size, which is 0 if none can."""
+        self._step_tokens, self._good_steps = sum(chunk.tokens for chunk in chunks) // 2, 0
+        return self._step_tokens
 
     def may_interrupt(self, chunks: list[Chunk]) -> bool:
         """Whether this step should be dropped if an urgent request arrives while it runs."""
@@ -55,7 +74,14 @@ class Scheduler:
         if urgent and all(sequence.decoding for sequence in urgent):
             self._pacer.observe(sum(chunk.tokens for chunk in chunks), seconds)
 
+        self._good_steps += 1
+        if not self._good_steps % _REGROW_AFTER_STEPS:
+            grown = self._step_tokens + 1 + self._step_tokens // 8
+            self._step_tokens = min(grown, self.limits.max_num_batched_tokens)
+
         satisfied = {chunk.sequence for chunk in chunks if chunk.samples}
+        if satisfied:
+            self._on_trial.clear()
         unserved = {
             each.request.standing.flow for each in self.sequences.values() if each not in satisfied
         }

@@ -7,6 +7,10 @@ class FatalError(Exception):
     """The process cannot start or go on. The message is one line for the operator."""
 
 
+class StartOver(Exception):
+    """What this process has read can no longer be trusted. Starting afresh puts that right."""
+
+
 class BrokerUnavailable(Exception):
     """The log did not answer in time. A write that raised this may still land."""
 

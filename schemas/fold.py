@@ -19,6 +19,10 @@ HORIZON_S = 600.0
 MAX_LIFE_S = 3 * 86400.0
 MAX_KEEP_S = 3 * 86400.0
 
+# After this many crashes with no output in between, a job is run alone. One more ends it.
+SUSPECT_AFTER_CRASHES = 2
+DEAD_LETTER = "dead_letter"
+
 
 class Status(StrEnum):
     QUEUED = "queued"
@@ -61,6 +65,8 @@ class JobState(msgspec.Struct, gc=False):
     started_at: float | None = None
     finished_at: float | None = None
     error: Problem | None = None
+    # Attempts that have ended in a crash since the job's last output.
+    crashes: int = 0
 
     @property
     def id(self) -> str:
@@ -69,6 +75,10 @@ class JobState(msgspec.Struct, gc=False):
     @property
     def ended(self) -> bool:
         return self.finished_at is not None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER_CRASHES
 
     @property
     def start_by(self) -> float:
@@ -146,7 +156,7 @@ def _is_valid(job: JobState, event: Event, at: float) -> bool:
         case wire.Shed():
             return job.attempt == 0
         case _:
-            return isinstance(event, wire.Cancelled)
+            return isinstance(event, wire.Cancelled | wire.Unreadable)
 
 
 def _from_owner(
@@ -164,13 +174,15 @@ def _apply(job: JobState, event: Event, at: float) -> None:
             _move(job, Status.RUNNING)
         case wire.Output():
             choice = job.choices[event.choice]
+            job.crashes = 0
             choice.token_ids += event.token_ids
             choice.finish_reason, choice.stop_reason = event.finish_reason, event.stop_reason
             job.journal.append(
                 Delta(event.choice, event.text, len(event.token_ids), event.finish_reason)
             )
-        case wire.Released():
+        case wire.Released() if not (event.crashed and job.is_suspect):
             job.owner = None
+            job.crashes += event.crashed
             _move(job, Status.QUEUED)
         case _:
             job.status, job.error = _outcome(job, event)
@@ -187,6 +199,12 @@ def _outcome(job: JobState, event: Event) -> tuple[Status, Problem | None]:
     match event:
         case wire.Failed():
             return Status.FAILED, Problem(event.code, event.message)
+        case wire.Released():
+            message = f"The job was present at {job.crashes + 1} crashes in a row, the last alone."
+            return Status.FAILED, Problem(DEAD_LETTER, message)
+        case wire.Unreadable():
+            message = f"An event of this job cannot be read: {event.problem}."
+            return Status.FAILED, Problem("unreadable_event", message)
         case wire.Shed():
             message = "The queue was full, and a more urgent job took this one's place."
             return Status.FAILED, Problem("shed", message)

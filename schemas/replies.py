@@ -45,6 +45,8 @@ class Job(BaseModel):
     error: JobError | None
     batch_id: str | None = None
     metadata: dict[str, str] | None
+    retry_of: str | None
+    tenant: str
 
 
 class JobList(BaseModel):

@@ -4,6 +4,13 @@ from .wire import Capacity, Heartbeat
 
 HEARTBEAT_S = 1.0
 LEASE_S = 10.0
+MIN_LEASE_S = 4.0
+
+# Silence is noticed up to this late, so it is judged that much sooner: a lease bounds a takeover.
+_NOTICE_S = 1.5 * HEARTBEAT_S
+
+# A longer gap between the reader's own heartbeats means that it was not listening.
+_GAP_S = 2 * HEARTBEAT_S
 
 
 class Roster:
@@ -22,7 +29,7 @@ class Roster:
     def hear(self, beat: Heartbeat, at: float) -> None:
         self._last[beat.id] = (beat, at)
         if beat.id == self._own_id:
-            if at - self._now > LEASE_S / 2:
+            if at - self._now > _GAP_S:
                 self._listening_since = at
             self._now = at
             self._last = {
@@ -35,7 +42,7 @@ class Roster:
         if peer not in self._last:
             return self._silence_s(0.0) > LEASE_S
         beat, heard_at = self._last[peer]
-        return beat.leaving or self._silence_s(heard_at) > beat.lease_s
+        return beat.leaving or self._silence_s(heard_at) > beat.lease_s - _NOTICE_S
 
     def workers(self, model: str) -> dict[str, Capacity]:
         """Those that were heard lately. One that is missing here may still hold its lease."""

@@ -5,6 +5,7 @@ grow only by optional fields, which older readers skip.
 """
 
 import re
+from contextlib import suppress
 from enum import StrEnum
 from typing import Any, Literal, TypeVar
 
@@ -96,6 +97,7 @@ class Accepted(_Event, frozen=True, tag="accepted"):
     demoted: bool = False
     request_digest: str | None = None
     metadata: dict[str, str] | None = None
+    retry_of: str | None = None
 
     @property
     def flow(self) -> Flow:
@@ -135,7 +137,8 @@ class Output(_Attempt, frozen=True, tag="output"):
 
 
 class Released(_Attempt, frozen=True, tag="released"):
-    pass
+    # The owner's engine crashed, or the owner fell silent and another worker writes this for it.
+    crashed: bool = False
 
 
 class Completed(_Attempt, frozen=True, tag="completed"):
@@ -163,6 +166,12 @@ class Shed(_Event, frozen=True, tag="shed"):
     pass
 
 
+class Unreadable(_Event, frozen=True, tag="unreadable"):
+    """Never written. A reader puts it in place of an event that it cannot decode."""
+
+    problem: str
+
+
 Event = (
     Accepted
     | Started
@@ -174,6 +183,7 @@ Event = (
     | TtlExpired
     | TimedOut
     | Shed
+    | Unreadable
 )
 
 
@@ -220,11 +230,17 @@ class _Versioned(_Wire, frozen=True):
     v: int
 
 
+class _Named(_Wire, frozen=True):
+    id: str
+
+
 class _EventBatch(_Wire, frozen=True):
     v: int
     events: list[msgspec.Raw]
 
 
+_DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+_TOO_NEW = f"field `v` is newer than this release reads ({VERSION})"
 _Record = TypeVar("_Record")
 encode = msgspec.json.Encoder().encode
 _decode_event = msgspec.json.Decoder(Event).decode
@@ -233,9 +249,9 @@ _decode_event = msgspec.json.Decoder(Event).decode
 def decode(data: bytes, kind: type[_Record]) -> _Record:
     try:
         if msgspec.json.decode(data, type=_Versioned).v > VERSION:
-            raise Undecodable(f"field `v` is newer than this release reads ({VERSION})")
+            raise Undecodable(_TOO_NEW)
         return msgspec.json.decode(data, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except _DECODE_ERRORS as error:
         raise _undecodable(error) from None
 
 
@@ -249,18 +265,23 @@ def encode_events(events: list[Event]) -> list[bytes]:
 
 
 def decode_events(data: bytes) -> tuple[list[Event], list[Undecodable]]:
-    """The events that can be read, and why any others cannot: one bad event spoils no other."""
+    """The events, and why any cannot be read. One bad event spoils no job but its own."""
     try:
-        batch = decode(data, _EventBatch)
-    except Undecodable as problem:
-        return [], [problem]
+        batch = msgspec.json.decode(data, type=_EventBatch)
+    except _DECODE_ERRORS as error:
+        return [], [_undecodable(error)]
     events: list[Event] = []
     problems: list[Undecodable] = []
     for raw in batch.events:
         try:
-            events.append(_decode_event(raw))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if batch.v <= VERSION:
+                events.append(_decode_event(raw))
+                continue
+            problems.append(Undecodable(_TOO_NEW))
+        except _DECODE_ERRORS as error:
             problems.append(_undecodable(error))
+        with suppress(*_DECODE_ERRORS):
+            events.append(Unreadable(msgspec.json.decode(raw, type=_Named).id, str(problems[-1])))
     return events, problems
 
 

@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -38,22 +39,40 @@ class FileStore:
         return self._fs.cat_file(self._path(name))
 
     def delete_tickets(self, before: float) -> None:
-        # Another replica may be deleting the same folders.
+        for day in self.names(_TICKETS):
+            if day.isdigit() and (int(day) + 1) * _DAY_S < before:
+                self.delete(f"{_TICKETS}/{day}")
+
+    def upload(self, source: Path, name: str) -> None:
+        self._fs.put_file(str(source), self._new_path(name))
+
+    def download(self, name: str, target: Path) -> None:
+        self._fs.get_file(self._path(name), str(target))
+
+    def names(self, folder: str) -> list[str]:
+        self._fs.invalidate_cache(self._path(folder))
         with suppress(FileNotFoundError):
-            for folder in self._fs.ls(self._path(_TICKETS), detail=False):
-                day = folder.rstrip("/").rpartition("/")[2]
-                if day.isdigit() and (int(day) + 1) * _DAY_S < before:
-                    self._fs.rm(folder, recursive=True)
+            paths = self._fs.ls(self._path(folder), detail=False)
+            return [path.rstrip("/").rpartition("/")[2] for path in paths]
+        return []
+
+    def delete(self, name: str) -> None:
+        # Another replica may be deleting it too.
+        with suppress(FileNotFoundError):
+            self._fs.rm(self._path(name), recursive=True)
 
     def _path(self, name: str) -> str:
         if ".." in name.split("/"):
             raise FileNotFoundError(name)
         return f"{self._root.rstrip('/')}/{name}"
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _new_path(self, name: str) -> str:
         path = self._path(name)
         self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-        with self._fs.open(path, "wb") as file:
+        return path
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._fs.open(self._new_path(name), "wb") as file:
             file.write(data)
             if isinstance(self._fs, LocalFileSystem):
                 # The job is acknowledged as durable right after this.

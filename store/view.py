@@ -4,204 +4,173 @@ Jobs that have not ended are held in memory. The file only spares a restart from
 log again, and ended jobs from taking up memory: delete it and it is rebuilt.
 """
 
-import fcntl
 import itertools
 import logging
 import sqlite3
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 import msgspec
 
 from ..schemas import wire
-from ..schemas.errors import FatalError
-from ..schemas.fold import HORIZON_S, JobState, Status, fold
-from ..schemas.lanes import Lane
+from ..schemas.errors import FatalError, StartOver
+from ..schemas.fold import HORIZON_S, JobState, fold
+from .snapshots import Snapshots
+from .view_file import Selection, ViewFile, age, is_transient
 
 logger = logging.getLogger("fairlane.view")
 
-# A file of any other version is rebuilt.
-_FORMAT_VERSION = 1
-_CHECKPOINT_EVERY_S = 5.0
+_SAVE_EVERY_S = 5.0
+# Changes other than output. This keeps each save to a few milliseconds.
+_SAVE_EVERY_CHANGES = 500
 
-_SCHEMA = f"""
-PRAGMA journal_mode = WAL;
-CREATE TABLE progress (topic_id TEXT NOT NULL, next_offset INTEGER NOT NULL);
-INSERT INTO progress VALUES ('', 0);
-CREATE TABLE jobs (
-    id TEXT PRIMARY KEY, tenant TEXT NOT NULL, lane TEXT NOT NULL, status TEXT NOT NULL,
-    created_at REAL NOT NULL, forget_at REAL, state BLOB);
-CREATE INDEX by_age ON jobs (tenant, created_at, id);
-CREATE INDEX by_status ON jobs (tenant, status, created_at, id);
-CREATE INDEX by_expiry ON jobs (forget_at);
-PRAGMA user_version = {_FORMAT_VERSION};
-"""
+# While the disk is full, ended jobs gather in memory up to this many.
+_MAX_UNSAVED = 200_000
 
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(JobState).decode
+# A file that is fewer records behind a snapshot than this catches up from the log instead.
+_WORTH_FETCHING = 1000
 
 # Called after each valid event, and with None for each unfinished job that was in the file.
 Listener = Callable[[JobState, wire.Event | None], None]
 
 
 class JobView:
-    """Used from one thread. A job's state is one object, changed in place until the job ends."""
+    """Used from one thread. A job's state is one object, changed in place until the job ends.
 
-    def __init__(self, folder: Path, name: str, *, keep_results: bool) -> None:
+    Methods raise `StartOver` once the file is found to be damaged.
+    """
+
+    def __init__(
+        self, folder: Path, name: str, *, keep_results: bool, snapshots: Snapshots | None = None
+    ) -> None:
         self.live: dict[str, JobState] = {}
         self.listener: Listener = lambda job, event: None
+        self.events_folded = 0
+        # False while the disk refuses writes.
+        self.is_writable = True
         self._keep_results = keep_results
-        self._unsaved: set[str] = set()
-        self._next_offset = 0
+        self._snapshots = snapshots
+        self._fetched: Path | None = None
+        self._unsaved: dict[str, JobState] = {}
+        self._changes = 0
+        self._next_offset: int | None = None
         self._log_time = 0.0
-        # False while a record is half applied, a state that must never be saved.
-        self._intact = True
         self._saved_at = time.monotonic()
+        self._damaged = False
         try:
-            self._path, self._lock = _reserve(folder, name)
-            self._db = self._open()
+            self.file = ViewFile(folder, name)
         except (OSError, sqlite3.Error) as error:
             raise FatalError(f"cannot open the job view in {folder}: {error}") from error
 
+    def prepare(self, topic_id: str, start: int, end: int) -> None:
+        """Fetches a snapshot, if one is well ahead of the file. Blocks; for any thread."""
+        file = self.file
+        if self._snapshots and not file.was_damaged:
+            usable = self._fits(topic_id, start, end)
+            earliest = file.next_offset + _WORTH_FETCHING if usable else start
+            target = file.path.with_suffix(".fetched")
+            if self._snapshots.fetch(topic_id, range(earliest, end + 1), target):
+                self._fetched = target
+
     def resume(self, topic_id: str, start: int, end: int) -> int:
-        saved_id, offset = self._db.execute("SELECT * FROM progress").fetchone()
-        if saved_id != topic_id or not start <= offset <= end:
-            self.live.clear()
-            self._db.execute("DELETE FROM jobs")
-            self._db.execute("UPDATE progress SET topic_id = ?", (topic_id,))
-            offset = start
-        self._next_offset = offset
+        file = self.file
+        try:
+            if self._fetched:
+                file.replace(self._fetched)
+                logger.info("starting from the snapshot at offset %d", file.next_offset)
+            if not self._fits(topic_id, start, end):
+                file.replace(None)
+                file.topic_id, file.next_offset = topic_id, start
+        except (OSError, sqlite3.Error) as error:
+            raise FatalError(f"cannot write the job view {file.path}: {error}") from error
+        self._next_offset = file.next_offset
+        self.live, file.live = {job.id: job for job in file.live}, []
         for job in self.live.values():
             self.listener(job, None)
-        return offset
+        return file.next_offset
 
     def apply(self, offset: int, at: float, events: list[wire.Event]) -> None:
-        try:
-            self._intact = False
-            for event in events:
-                self._apply(event, at)
-            self._next_offset, self._log_time = offset + 1, at
-            if time.monotonic() - self._saved_at > _CHECKPOINT_EVERY_S:
-                self._checkpoint()
-            self._intact = True
-        except sqlite3.Error as error:
-            raise FatalError(f"cannot write the job view {self._path}: {error}") from error
+        # None while a record is half applied, a state that must never be saved.
+        self._next_offset = None
+        for event in events:
+            self._apply(event, at)
+        self._next_offset, self._log_time = offset + 1, at
+        self.events_folded += len(events)
+        if self._changes >= _SAVE_EVERY_CHANGES and self.is_writable:
+            self.save()
+
+    def tend(self) -> None:
+        """For calling about once a second."""
+        if self._damaged:
+            raise self._complaint()
+        if not self.is_writable or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
+            self.save()
 
     def get(self, job_id: str) -> JobState | None:
-        if job := self.live.get(job_id):
+        if job := self.live.get(job_id) or self._unsaved.get(job_id):
             return job
-        row = self._db.execute("SELECT state FROM jobs WHERE id = ?", (job_id,)).fetchone()
-        return _decode(row[0]) if row else None
+        with self._guarded():
+            return self.file.get(job_id)
 
-    def page(
-        self,
-        tenant: str,
-        now: float,
-        limit: int,
-        *,
-        status: Status | None = None,
-        lane: Lane | None = None,
-        after: JobState | None = None,
-        newest_first: bool = True,
-    ) -> list[JobState]:
-        where = "tenant = ? AND coalesce(forget_at >= ?, 1)"
-        values: list[object] = [tenant, now]
-        for column, value in (("status", status), ("lane", lane)):
-            if value is not None:
-                where += f" AND {column} = ?"
-                values.append(value.value)
-        if after is not None:
-            where += f" AND (created_at, id) {'<' if newest_first else '>'} (?, ?)"
-            values += [after.created_at, after.id]
-        order = "created_at DESC, id DESC" if newest_first else "created_at, id"
-        query = f"SELECT id, state FROM jobs WHERE {where} ORDER BY {order} LIMIT ?"
-        rows = self._db.execute(query, [*values, limit]).fetchall()
-        return [self.live.get(job_id) or _decode(state) for job_id, state in rows]
+    def page(self, selection: Selection, now: float, limit: int) -> list[JobState]:
+        with self._guarded():
+            saved = (j for j in self.file.select(selection, now) if j.id not in self._unsaved)
+            jobs = list(itertools.islice(saved, limit))
+        jobs += (j for j in self._unsaved.values() if selection.holds(j) and not j.forgotten(now))
+        return sorted(jobs, key=age, reverse=selection.newest_first)[:limit]
+
+    def save(self) -> None:
+        if self._next_offset in (None, self.file.next_offset):
+            return
+        assert self._next_offset is not None
+        try:
+            with self._guarded():
+                # The margin covers a broker clock that steps back.
+                forget_before = self._log_time - HORIZON_S
+                self.file.save(self._unsaved.values(), self._next_offset, forget_before)
+        except sqlite3.Error as error:
+            complaint = f"cannot write the job view {self.file.path}: {error}"
+            if len(self._unsaved) - len(self.live) > _MAX_UNSAVED:
+                raise FatalError(complaint) from error
+            if self.is_writable:
+                logger.error("%s; it is kept in memory until there is room", complaint)
+            self.is_writable = False
+        else:
+            self._unsaved.clear()
+            self._changes, self._saved_at, self.is_writable = 0, time.monotonic(), True
 
     def close(self) -> None:
-        with suppress(sqlite3.Error):
-            if self._intact:
-                self._checkpoint()
-        self._db.close()
-        self._lock.close()
+        with suppress(StartOver, FatalError):
+            self.save()
+        self.file.close(self._damaged)
+
+    def _fits(self, topic_id: str, start: int, end: int) -> bool:
+        return self.file.topic_id == topic_id and start <= self.file.next_offset <= end
 
     def _apply(self, event: wire.Event, at: float) -> None:
         known = self.get(event.id) if isinstance(event, wire.Accepted) else self.live.get(event.id)
         job = fold(known, event, at)
         if job is None:
             return
+        self._changes += not isinstance(event, wire.Output)
+        self._unsaved[job.id] = self.live[job.id] = job
         if job.ended:
             del self.live[job.id]
-            self._unsaved.discard(job.id)
-            self._save(job)
-        else:
-            self.live[job.id] = job
-            if isinstance(event, wire.Output):
-                self._unsaved.add(job.id)
-            else:
-                self._save(job)
+            if not self._keep_results:
+                self._unsaved[job.id] = msgspec.structs.replace(job, choices=[], journal=[])
         self.listener(job, event)
 
-    def _save(self, job: JobState) -> None:
-        if job.ended and not self._keep_results:
-            job = msgspec.structs.replace(job, choices=[], journal=[])
-        spec = job.spec
-        self._db.execute(
-            "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (
-                job.id,
-                spec.tenant,
-                spec.lane,
-                job.status,
-                job.created_at,
-                job.forget_at,
-                _encode(job),
-            ),
-        )
-
-    def _checkpoint(self) -> None:
-        """Jobs and offset commit together, so after a crash the file is a true earlier state."""
-        for job_id in self._unsaved:
-            self._save(self.live[job_id])
-        self._unsaved.clear()
-        # The margin covers a broker clock that steps back.
-        self._db.execute("DELETE FROM jobs WHERE forget_at < ?", (self._log_time - HORIZON_S,))
-        self._db.execute("UPDATE progress SET next_offset = ?", (self._next_offset,))
-        self._db.commit()
-        self._saved_at = time.monotonic()
-
-    def _open(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self._path)
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
         try:
-            if db.execute("PRAGMA user_version").fetchone() == (_FORMAT_VERSION,):
-                (self._next_offset,) = db.execute("SELECT next_offset FROM progress").fetchone()
-                rows = db.execute("SELECT state FROM jobs WHERE forget_at IS NULL")
-                jobs = sorted((_decode(state) for (state,) in rows), key=lambda j: j.created_at)
-                self.live = {job.id: job for job in jobs}
-                db.execute("PRAGMA synchronous = NORMAL")
-                return db
-        except (sqlite3.DatabaseError, msgspec.DecodeError):
-            logger.warning("%s is damaged; rebuilding it from the log", self._path)
-        db.close()
-        for suffix in ("", "-wal", "-shm"):
-            Path(f"{self._path}{suffix}").unlink(missing_ok=True)
-        db = sqlite3.connect(self._path)
-        db.executescript(f"PRAGMA synchronous = NORMAL; {_SCHEMA}")
-        return db
+            yield
+        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+            if is_transient(error):
+                raise
+            self._damaged = True
+            raise self._complaint() from None
 
-
-def _reserve(folder: Path, name: str) -> tuple[Path, IO[str]]:
-    """The first view file of this name that no running process holds."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for index in itertools.count():
-        lock = (folder / f"{name}.{index}.lock").open("w")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-        else:
-            return folder / f"{name}.{index}.sqlite", lock
-    raise AssertionError
+    def _complaint(self) -> StartOver:
+        return StartOver(f"the job view {self.file.path} is damaged")

@@ -10,7 +10,7 @@ from .deployment import Deployment
 
 @pytest.fixture(scope="session")
 def kafka():
-    with KafkaBroker() as broker:
+    with KafkaBroker(brief=True) as broker:
         yield broker
 
 

@@ -8,15 +8,18 @@ from contextlib import ExitStack
 import httpx
 import openai
 
-from devkit.processes import Fairlane
+from devkit.processes import FAIRLANE, QUICK, Fairlane
 
 # A job that runs for longer than any test.
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 
 
 class Deployment(ExitStack):
-    def __init__(self, folder, model, log_flags):
+    """Workers run the quick engine, unless `real` is set."""
+
+    def __init__(self, folder, model, log_flags, real=False):
         super().__init__()
+        self.real = real
         self.folder = folder
         self.log_flags = [*log_flags, "--topic-prefix", uuid.uuid4().hex[:8]]
         self.model_flags = ["--model", model, "--served-model-name", "tiny"]
@@ -31,7 +34,9 @@ class Deployment(ExitStack):
     def start(self, role, *flags):
         model = [] if "--model" in flags else self.model_flags
         threads = [] if role == "api" else ["--threads", 1]
-        process = Fairlane(role, *self.log_flags, *model, *threads, *flags, folder=self.folder)
+        flags = [*self.log_flags, *model, *threads, *flags]
+        program = [FAIRLANE] if self.real else QUICK
+        process = Fairlane(role, *flags, folder=self.folder, program=program)
         self.processes.append(self.enter_context(process))
         return process
 

@@ -202,6 +202,19 @@ def test_an_idempotency_key_gives_one_job(api, unique):
     assert (reply.status_code, reply.json()["error"]["code"]) == (422, "idempotency_key_reused")
 
 
+def test_a_retry_is_a_new_job_and_only_an_ended_job_has_one(api, unique):
+    job = submit(api, lane="batch", metadata={"a": "b"})
+    path, key = f"/v1/jobs/{job['id']}/retry", {"Idempotency-Key": unique}
+    assert api.post(path).json()["error"]["code"] == "job_not_ended"
+    api.cancel(job)
+    reply = api.post(path, headers=key)
+    again = reply.json()
+    assert (reply.status_code, reply.headers["Location"]) == (202, f"/v1/jobs/{again['id']}")
+    assert (again["retry_of"], again["lane"], again["metadata"]) == (job["id"], "batch", {"a": "b"})
+    assert api.post(path, headers=key).json()["id"] == again["id"] != job["id"]
+    assert api.cancel(again)["status"] == "cancelled"
+
+
 def test_a_shed_chat_is_told_to_come_back(deployment):
     api = deployment.api()
     api.set_policy(queue={"capacity": 1})

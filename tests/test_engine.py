@@ -170,6 +170,26 @@ def test_an_interrupted_step_leaves_no_trace(kernels):
     assert [tokens] == expected
 
 
+@pytest.mark.parametrize(
+    "run_out",
+    [lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)],
+    ids=["torch", "python"],
+)
+def test_running_out_of_memory_shrinks_the_steps_and_changes_no_token(run_out):
+    engine, requests = engine_for(tiny_model()), mixed_requests()
+    expected, forward, room = run(engine, requests), engine.runner.forward, 5
+
+    def cramped(chunks, interrupt):
+        logits = forward(chunks, interrupt)
+        return run_out() if sum(chunk.tokens for chunk in chunks) > room else logits
+
+    engine.runner.forward = cramped
+    assert run(engine, requests) == expected
+    room = 0
+    with pytest.raises((MemoryError, RuntimeError)):
+        run(engine, requests)
+
+
 def test_a_seed_gives_the_same_tokens_alone_batched_or_resumed():
     engine = engine_for(tiny_model())
     requests = mixed_requests(temperature=1.0, top_p=0.9, seed=5, frequency_penalty=0.5)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,12 +11,13 @@ import psutil
 
 from devkit.kafka_broker import KafkaBroker
 from fairlane.broker.kafka import KafkaLog
+from fairlane.broker.kafka_access import KafkaAccess
 from fairlane.broker.topics import Topics
 from fairlane.schemas.lanes import Lane
 
 from .deployment import ENDLESS, Deployment, eventually, streamed_text, text_of
 
-LONG = {"max_tokens": 4000, "ignore_eos": True, "temperature": 1.0, "seed": 3, "stop": "never ever"}
+LONG = {"max_tokens": 1000, "ignore_eos": True, "temperature": 1.0, "seed": 3, "stop": "never ever"}
 
 
 def test_two_workers_split_the_work_and_none_idles_while_a_job_waits(deployment):
@@ -56,7 +58,8 @@ def test_jobs_and_results_outlive_every_process_and_the_view(deployment):
 
 
 def test_a_stream_goes_on_through_a_stopped_worker_and_a_killed_one(on_kafka):
-    workers = [on_kafka.start("worker") for _ in range(3)]
+    on_kafka.real = True
+    workers = [on_kafka.start("worker", "--lease-s", 5) for _ in range(3)]
     api = on_kafka.api()
     for worker in workers:
         worker.ready()
@@ -74,12 +77,12 @@ def test_a_stream_goes_on_through_a_stopped_worker_and_a_killed_one(on_kafka):
             owner.process.wait()
     done = api.outcome(job)
     assert streamed_text(events) == text_of(done) == undisturbed
-    assert (done["attempts"], done["usage"]["completion_tokens"]) == (3, 4000)
+    assert (done["attempts"], done["usage"]["completion_tokens"]) == (3, 1000)
     assert not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE
 
 
 def test_replicas_agree_and_a_dead_replicas_clients_are_cancelled(on_kafka):
-    first, second = on_kafka.api(), on_kafka.api()
+    first, second = on_kafka.api("--lease-s", 5), on_kafka.api()
     job = first.submit()
     assert second.cancel(job) == first.outcome(job)
     with ThreadPoolExecutor(2) as pool:
@@ -90,6 +93,35 @@ def test_replicas_agree_and_a_dead_replicas_clients_are_cancelled(on_kafka):
         first.server.process.kill()
         orphan = second.outcome({"id": reply.headers["X-Job-Id"]})
     assert (orphan["status"], len(second.jobs(status="queued"))) == ("cancelled", 1)
+
+
+def test_a_rolling_restart_of_every_process_fails_no_job(on_kafka):
+    workers = [on_kafka.start("worker", "--max-num-seqs", 8) for _ in range(2)]
+    api, spare = on_kafka.api(), on_kafka.api()
+    jobs = [api.submit(LONG) for _ in range(24)]
+    for old in workers:
+        eventually(lambda: all(worker["running"] for worker in api.queue()["workers"]))
+        old.ready().stop()
+        on_kafka.worker("--max-num-seqs", 16)
+    for old in (api, spare):
+        old.server.stop()
+        api = on_kafka.api()
+    done = [api.outcome(job) for job in jobs]
+    assert len({text_of(job) for job in done}) == 1
+    assert max(job["attempts"] for job in done) > 1
+
+
+def test_a_reader_that_stalls_holds_nobody_up_and_misses_nothing(on_kafka):
+    api = on_kafka.api(role="serve")
+    job = api.submit({"max_tokens": 1200, "n": 64})
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        stalled.connect(("127.0.0.1", api.base_url.port))
+        stalled.sendall(f"GET /v1/jobs/{job['id']}/events HTTP/1.0\r\n\r\n".encode())
+        assert api.outcome(job)["status"] == api.outcome(api.submit())["status"] == "completed"
+        received = stalled.makefile("rb").read()
+    assert len(received) > 4 * 2**20
+    assert received.count(b"\nevent: ") == len(list(api.events(job)))
 
 
 def test_a_stopping_api_tells_its_waiting_clients(on_kafka):
@@ -115,7 +147,7 @@ def test_a_worker_leaves_what_it_cannot_run_and_survives_what_it_cannot_read(on_
     assert "template" in mismatched["waiting_reason"]
     assert api.offer({"prompt": [5] * 100}).json()["error"]["code"] == "context_length_exceeded"
 
-    log, topics = KafkaLog([kafka.address]), Topics(on_kafka.log_flags[-1])
+    log, topics = KafkaLog(KafkaAccess([kafka.address])), Topics(on_kafka.log_flags[-1])
     for topic in (topics.events("tiny"), topics.jobs("tiny", Lane.STANDARD), topics.heartbeats):
         log.append(topic, json.dumps({"v": "SECRET"}).encode()).result()
     assert api.outcome(api.submit())["status"] == "completed"
@@ -131,7 +163,10 @@ def test_a_worker_leaves_what_it_cannot_run_and_survives_what_it_cannot_read(on_
 
 
 def test_a_broker_outage_gives_503_and_then_everything_resumes(tmp_path, tiny):
-    with KafkaBroker() as broker, Deployment(tmp_path, tiny, ["--kafka", broker.address]) as both:
+    with (
+        KafkaBroker(brief=True) as broker,
+        Deployment(tmp_path, tiny, ["--kafka", broker.address]) as both,
+    ):
         api = both.api(role="serve")
         undisturbed = text_of(api.outcome(api.submit(LONG)))
         job = api.when(api.submit(LONG), "running")

@@ -77,6 +77,22 @@ def test_a_late_duplicate_cannot_revive_a_job_but_a_fresh_one_may_reuse_the_id()
     assert fold(job, accepted(at=HORIZON_S + 2), HORIZON_S + 2).status == "queued"
 
 
+def crash(job, with_output=False):
+    author = ("job", job.attempt + 1, "w")
+    fold(job, wire.Started(*author), 1)
+    if with_output:
+        fold(job, wire.Output(*author, 0, job.positions[0], [7], "a"), 1)
+    fold(job, wire.Released(*author, crashed=True), 1)
+    return job.status, job.is_suspect
+
+
+def test_only_three_crashes_with_no_output_between_them_make_a_dead_letter():
+    job = fold(None, accepted(), 0)
+    assert [crash(job), crash(job)] == [("queued", False), ("queued", True)]
+    assert [crash(job, with_output=True) for _ in range(5)] == [("queued", False)] * 5
+    assert [crash(job)[0], crash(job)[0], job.error.code] == ["queued", "failed", "dead_letter"]
+
+
 ANSWER = "abcdef"
 
 
@@ -114,7 +130,8 @@ def actions(rng, worker, view):
             not view.owner or rng.random() < 0.1
         )
     if rng.random() < 0.1:
-        return [rng.choice([wire.Released(*author)] * 4 + [wire.Failed(*author, "code", "")])]
+        released = wire.Released(*author, crashed=view.attempt % 2 == 0)
+        return [rng.choice([released] * 4 + [wire.Failed(*author, "code", "")])]
     start = view.positions[0]
     end = min(len(ANSWER), start + rng.randint(1, 3))
     finish = "length" if end == len(ANSWER) else None

@@ -9,6 +9,7 @@ from kafka import KafkaAdminClient
 
 from fairlane.broker.embedded import EmbeddedLog
 from fairlane.broker.kafka import KafkaLog
+from fairlane.broker.kafka_access import KafkaAccess
 from fairlane.broker.log import MAX_UNACKNOWLEDGED_BYTES, Topic
 from fairlane.broker.topics import Topics, model_slug
 from fairlane.broker.writes import PendingWrites
@@ -22,7 +23,7 @@ def connect(request, tmp_path):
 
     def connect():
         if request.param == "kafka":
-            opened.append(KafkaLog([request.getfixturevalue("kafka").address]))
+            opened.append(KafkaLog(KafkaAccess([request.getfixturevalue("kafka").address])))
         else:
             opened.append(EmbeddedLog(tmp_path))
         return opened[-1]
@@ -144,7 +145,7 @@ def test_an_unfit_kafka_topic_is_refused_by_setting(kafka, unique, settings, com
     configs = {"message.timestamp.type": "LogAppendTime"} | settings.get("configs", {})
     admin.create_topics({unique: settings | {"configs": configs}}, wait_for_metadata=True)
     admin.close()
-    log = KafkaLog([kafka.address])
+    log = KafkaLog(KafkaAccess([kafka.address]))
     with pytest.raises(FatalError, match=complaint):
         log.ensure([Topic(unique, 3600, min_retention_s=60)])
     log.close()

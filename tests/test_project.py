@@ -98,7 +98,7 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(source, checko
     assert Path(where).is_relative_to(packages)
 
     program = python.with_name("fairlane")
-    with Fairlane("serve", "--model", tiny, folder=tmp_path / "work", program=program) as server:
+    with Fairlane("serve", "--model", tiny, folder=tmp_path / "work", program=[program]) as server:
         api = Api(server.ready())
         assert text_of(api.outcome(api.submit()))
         assert "native kernels" in server.output

@@ -1,5 +1,6 @@
 """Who gets a step's tokens, slots and memory. No model runs here."""
 
+import dataclasses
 import random
 from collections import Counter
 
@@ -45,6 +46,16 @@ def test_an_urgent_job_takes_the_only_slot_and_the_victim_keeps_its_memory(disci
         {"report": 1},
     ]
     assert (held(engine, "report").generated, engine.evictions) == (6, 0)
+
+
+def test_a_job_on_trial_runs_alone_until_its_first_token_even_if_memory_is_short():
+    engine = scheduler(tokens=64, kv=160)
+    engine.add(request("chat", 60, 50, priority=0))
+    step(engine, 2)
+    engine.add(dataclasses.replace(request("suspect", 100, 2, priority=10), on_trial=True))
+    assert engine.on_trial == "suspect"
+    assert [step(engine), step(engine)] == [{"suspect": 64}, {"suspect": 36}]
+    assert engine.on_trial is None and "chat" in step(engine, 2)
 
 
 def test_an_urgent_job_takes_memory_and_recomputation_is_not_charged():

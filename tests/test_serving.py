@@ -16,7 +16,7 @@ MESSAGES = [{"role": "user", "content": "Hello"}]
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory, tiny, log_flags):
-    with Deployment(tmp_path_factory.mktemp("serving"), tiny, log_flags) as deployment:
+    with Deployment(tmp_path_factory.mktemp("serving"), tiny, log_flags, real=True) as deployment:
         # The cache holds one full context, so memory that was not freed would block the next job.
         worker = deployment.start("worker", "--max-num-seqs", 1, "--kv-cache-memory-bytes", 2**25)
         api = deployment.api()

@@ -43,9 +43,13 @@ def test_keys_decide_who_sees_and_may_do_what(deployment):
     assert anonymous.get("/health").is_success and anonymous.get("/ready").is_success
     assert acme.get("/admin/policy").status_code == acme.put("/admin/policy").status_code == 403
 
+    assert acme.get("/admin/dead-letters").status_code == 403
+    assert acme.post("/admin/dead-letters/x/retry").status_code == 403
+
     key = {"Idempotency-Key": "same"}
     job = acme.submit(headers=key)
     assert job["lane"] == "batch"
+    assert ops.post(f"/v1/jobs/{job['id']}/retry").status_code == 404
     assert acme.submit(headers={"X-Vllm-Priority": "-9"})["lane"] == "standard"
     assert anonymous.with_key("sk-acme-2").job(job)["id"] == job["id"]
     path = f"/v1/jobs/{job['id']}"

@@ -10,7 +10,9 @@ from fairlane.schemas.lanes import Lane
 from fairlane.schemas.roster import LEASE_S, Roster
 from fairlane.schemas.sampling import Sampling
 from fairlane.store.files import FileStore
+from fairlane.store.snapshots import Snapshots
 from fairlane.store.view import JobView
+from fairlane.store.view_file import Selection
 
 from .builders import FINGERPRINT, accepted
 
@@ -25,11 +27,13 @@ def test_a_bad_event_is_named_without_its_value_and_spoils_no_other():
     record = json.loads(wire.encode_events([accepted("one"), accepted("two")])[0])
     record["events"][0]["lane"] = "SECRET"
     events, problems = wire.decode_events(json.dumps(record).encode())
-    assert events == [accepted("two")]
+    assert events == [wire.Unreadable("one", "field `lane` is not understood"), accepted("two")]
     assert list(map(str, problems)) == ["field `lane` is not understood"]
 
 
-@pytest.mark.parametrize("data", [b"", b"\xff\x00", b"[]", b'{"v":2,"events":[]}', b'{"v":1}'])
+@pytest.mark.parametrize(
+    "data", [b"", b"\xff\x00", b"[]", b'{"v":2,"events":[7]}', b"[" * 99_999, b'{"v":1}']
+)
 def test_a_record_that_cannot_be_read_is_reported(data):
     events, problems = wire.decode_events(data)
     assert (events, len(problems)) == ([], 1)
@@ -59,9 +63,9 @@ def test_silence_counts_only_while_the_reader_is_listening():
     roster = Roster("me")
     beats(roster, ["peer", "me"], range(5))
     # The broker was away for a minute.
-    beats(roster, ["me"], range(65, 75))
+    beats(roster, ["me"], range(65, 74))
     assert not roster.is_dead("peer") and not roster.is_dead("never-heard")
-    beats(roster, ["me"], range(75, 78))
+    beats(roster, ["me"], range(74, 77))
     assert roster.is_dead("peer") and roster.is_dead("never-heard")
 
 
@@ -101,17 +105,46 @@ def test_a_damaged_view_is_rebuilt(tmp_path):
     assert JobView(tmp_path, "view", keep_results=True).resume("topic", 0, 9) == 0
 
 
+def started(folder, snapshots, *extent):
+    view = JobView(folder, "view", keep_results=True, snapshots=snapshots)
+    view.prepare(*extent)
+    return view, view.resume(*extent)
+
+
+def test_a_new_view_starts_from_the_latest_whole_snapshot(tmp_path):
+    view, snapshots = filled_view(tmp_path), Snapshots(FileStore(str(tmp_path / "files")))
+    for offset in (4, 5, 6):
+        view.apply(offset, 4.0, [accepted(f"job{offset}")])
+        view.save()
+        snapshots.write(view.file)
+    newest, _ = snapshots.newest_first("topic")
+
+    fresh, offset = started(tmp_path / "1", snapshots, "topic", 0, 9)
+    assert (offset, fresh.live, fresh.get("ended")) == (7, view.live, view.get("ended"))
+    assert started(tmp_path / "2", snapshots, "recreated", 0, 9)[1] == 0
+    assert started(tmp_path / "3", snapshots, "topic", 8, 9)[1] == 8
+    path = tmp_path / "files" / newest.name
+    path.write_bytes(path.read_bytes()[:-100])
+    assert started(tmp_path / "4", snapshots, "topic", 0, 9)[1] == 6
+    snapshots.delete(before=time.time() + 1)
+    assert started(tmp_path / "5", snapshots, "topic", 0, 9)[1] == 0
+
+
 def test_two_processes_never_share_a_view_file(tmp_path):
     first = filled_view(tmp_path)
     assert JobView(tmp_path, "view", keep_results=True).get("ended") is None
     assert first.get("ended").status == "completed"
 
 
-def test_pages_filter_and_old_jobs_are_pruned(tmp_path):
+@pytest.mark.parametrize("saved", [True, False])
+def test_pages_filter_and_old_jobs_are_pruned(tmp_path, saved):
     view = filled_view(tmp_path)
 
+    if saved:
+        view.save()
+
     def ids(tenant="a", now=10, **filters):
-        return [job.id for job in view.page(tenant, now, 10, **filters)]
+        return [job.id for job in view.page(Selection(tenant, **filters), now, 10)]
 
     assert ids() == ["live", "ended"]
     assert ids(status=Status.COMPLETED) == ids(after=view.get("live")) == ["ended"]

@@ -12,8 +12,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from .local import CACHE, free_port
-from .processes import Server, answers
+from ..local import CACHE, free_port
+from ..processes import Server, answers
 
 FORMATS = ("f32", "f16", "bf16", "q8_0")
 _VERSION = "0.3.23"

@@ -1,10 +1,10 @@
-"""Fetches a job's ticket when it is claimed. Until then the prompt stays in the log."""
+"""Fetches a job's ticket when it is claimed or retried. Until then the prompt stays in the log."""
 
 import asyncio
+from collections.abc import Callable
 
-from ..broker.member import Member
 from ..schemas import wire
-from ..store.files import FileStore
+from .member import Member
 
 _CACHED_RECORDS = 4096
 _CACHED_BYTES = 16 * 1024 * 1024
@@ -15,10 +15,10 @@ class BadTicket(Exception):
 
 
 class Tickets:
-    def __init__(self, member: Member, model: str, files: FileStore) -> None:
+    def __init__(self, member: Member, model: str, read_file: Callable[[str], bytes]) -> None:
         self._member = member
         self._model = model
-        self._files = files
+        self._read_file = read_file
         # Reads bring the records that follow too, and those are usually wanted next.
         self._ahead: dict[tuple[str, int], bytes] = {}
         self._ahead_bytes = 0
@@ -29,14 +29,14 @@ class Tickets:
         data = await self._record(spec)
         try:
             if name := wire.decode(data, wire.TicketHeader).file:
-                data = await asyncio.to_thread(self._files.read, name)
+                data = await asyncio.to_thread(self._read_file, name)
             ticket = wire.decode(data, wire.Ticket)
         except FileNotFoundError:
             raise BadTicket(
-                "The prompt is not in the worker's file store; both need the same --files-url."
+                "The prompt is not in this file store; all processes need the same --files-url."
             ) from None
         except wire.Undecodable as problem:
-            raise BadTicket(f"The worker cannot read the job's ticket: {problem}.") from None
+            raise BadTicket(f"The job's ticket cannot be read: {problem}.") from None
         shape = (ticket.id, ticket.n, tuple(map(len, ticket.prompts)))
         if shape != (spec.id, spec.n, spec.prompt_lengths):
             raise BadTicket("The ticket in the log belongs to another job.")

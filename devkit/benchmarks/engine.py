@@ -1,91 +1,31 @@
-"""`make bench`: every benchmark beside its peer, on real Kafka and the default model.
-
-Arguments name the parts to run; by default, all of them.
-"""
+"""Benchmarks with the default model."""
 
 import asyncio
 import json
-import os
 import random
-import sys
-import tempfile
 import time
-import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 from typing import Any
 
 import psutil
-from rich.console import Console
 
-from ..bench import plots, workloads
-from ..bench.client import connect, make_prompt
-from ..bench.tables import duration, mixed_table, ratios, spread, table
-from ..broker.embedded import EmbeddedLog
-from ..broker.kafka import KafkaLog
-from ..broker.log import Topic
-from ..cli.settings import DEFAULT_MODEL
-from ..render.hub import locate
+from ...bench import plots, workloads
+from ...bench.client import connect, make_prompt
+from ...bench.tables import mixed_table, ratios, spread, table
+from ..processes import Fairlane
 from . import fairness
-from .kafka_broker import KafkaBroker
 from .llama import FORMATS, LlamaServer
-from .processes import Fairlane
+from .rig import RESULTS, ROUNDS, Rig, console
 
-RESULTS = Path("bench-results")
-_ROUNDS = int(os.environ.get("ROUNDS", 5))
 _THREADS = psutil.cpu_count(logical=False) or 1
 _MIN_CHATS = 30
 _IDLE_S = 20
 
-console = Console(width=120)
 
-
-@dataclass(frozen=True)
-class Rig:
-    kafka: KafkaBroker
-    folder: Path
-    model: Path
-
-    @contextmanager
-    def fairlane(self) -> Iterator[tuple[Fairlane, Fairlane]]:
-        """An API and a worker with default settings, as separate processes on fresh topics."""
-        prefix = uuid.uuid4().hex[:8]
-        flags = ("--kafka", self.kafka.address, "--topic-prefix", prefix)
-        with (
-            Fairlane("api", *flags, folder=self.folder / prefix) as api,
-            Fairlane("worker", *flags, folder=self.folder / prefix) as worker,
-        ):
-            yield api.ready(), worker.ready()
-
-    def llama(self, weights: str) -> LlamaServer:
-        return LlamaServer(self.model, weights, _THREADS, self.folder)
-
-
-async def round_trip(rig: Rig) -> dict[str, Any]:
-    """One acknowledged write, and its arrival at a reader that was already waiting."""
-    results = {}
-    for name, log in (
-        ("Kafka", KafkaLog([rig.kafka.address])),
-        ("embedded", EmbeddedLog(rig.folder)),
-    ):
-        log.ensure([Topic("round-trip", 3600)])
-        reader, times = log.reader({"round-trip": 0}), []
-        for _ in range(3000):
-            began = time.perf_counter()
-            written = log.append("round-trip", bytes(200))
-            reader.poll(10)
-            written.result()
-            times.append(time.perf_counter() - began)
-        reader.close()
-        log.close()
-        warm = times[1000:]
-        results[name] = {"median_s": median(warm), "p99_s": quantiles(warm, n=100)[-1]}
-    rows = [(name, *map(duration, result.values())) for name, result in results.items()]
-    console.print(table("Write and read of one record", ["", "Median", "p99"], rows))
-    return results
+def _llama(rig: Rig, weights: str) -> LlamaServer:
+    return LlamaServer(rig.model, weights, _THREADS, rig.folder)
 
 
 async def throughput(rig: Rig) -> dict[str, Any]:
@@ -95,12 +35,12 @@ async def throughput(rig: Rig) -> dict[str, Any]:
     with ExitStack() as stack:
         api, worker = stack.enter_context(rig.fairlane())
         urls = {"Fairlane": api.url}
-        urls |= {f"llama-server {w}": stack.enter_context(rig.llama(w)).url for w in FORMATS}
+        urls |= {f"llama-server {w}": stack.enter_context(_llama(rig, w)).url for w in FORMATS}
         for url in urls.values():
             async with connect(url) as client:
                 await workloads.burst(client, 8)
         generate.rate(1, 0)
-        for seed in range(_ROUNDS):
+        for seed in range(ROUNDS):
             for workload, requests in (("W", workloads.BURST_REQUESTS), ("Solo", 1)):
                 for name, url in urls.items():
                     async with connect(url, seed=seed * 100 + requests) as client:
@@ -124,11 +64,11 @@ async def mixed(rig: Rig) -> dict[str, Any]:
         async with connect(api.url, seed=1) as client:
             await workloads.burst(client, workloads.BURST_REQUESTS)
             ours = runs["Fairlane wfq"]
-            while len(ours.alone_rates) < _ROUNDS or len(ours.loaded) < _MIN_CHATS:
+            while len(ours.alone_rates) < ROUNDS or len(ours.loaded) < _MIN_CHATS:
                 await ours.round(client)
             await fairness.set_policy(client, {"queue": {"policy": "fcfs"}})
             await runs["Fairlane fcfs"].round(client)
-    with rig.llama(_best_format()) as llama:
+    with _llama(rig, _best_format()) as llama:
         async with connect(llama.url, seed=1) as client:
             await workloads.burst(client, 8)
             await runs["llama-server"].round(client)
@@ -144,7 +84,7 @@ async def policy_cost(rig: Rig) -> dict[str, Any]:
     with rig.fairlane() as (api, _):
         async with connect(api.url, seed=1) as client:
             await workloads.burst(client, 64)
-            for index in range(_ROUNDS):
+            for index in range(ROUNDS):
                 for policy in sorted(rates, reverse=bool(index % 2)):
                     await fairness.set_policy(client, {"queue": {"policy": policy}})
                     rates[policy].append(
@@ -213,16 +153,3 @@ def _best_format() -> str:
         return FORMATS[0]
     rates = json.loads(path.read_text())["W"]
     return max(FORMATS, key=lambda weights: median(rates[f"llama-server {weights}"]))
-
-
-def main() -> None:
-    parts = {f.__name__: f for f in (round_trip, throughput, mixed, policy_cost, shares)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"error: no part named {min(unknown)}; there are {', '.join(parts)}")
-    RESULTS.mkdir(exist_ok=True)
-    with KafkaBroker() as kafka, tempfile.TemporaryDirectory() as folder:
-        rig = Rig(kafka, Path(folder), locate(DEFAULT_MODEL, weights=True))
-        for name in sys.argv[1:] or parts:
-            console.print(f"Running {name}")
-            result = asyncio.run(parts[name](rig))
-            (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1))

@@ -4,9 +4,10 @@ import asyncio
 import time
 from typing import Any
 
-from ..bench.client import Client, Timing, connect, make_prompt
-from ..schemas.lanes import USUAL_PRIORITY, Lane
-from ..schemas.share import ShareRules
+from ...bench.client import Client, Timing, connect, make_prompt
+from ...schemas.lanes import USUAL_PRIORITY, Lane
+from ...schemas.share import ShareRules
+from .rig import get, submit
 
 _WARM_UP_S, _WINDOW_S = 30, 240
 _PROMPT_TOKENS, _OUTPUT_TOKENS = (16, 256), 32
@@ -60,20 +61,27 @@ async def lane_shares(url: str) -> dict[Lane, tuple[float, float]]:
 
 async def second_tenant(url: str) -> dict[str, float]:
     """One job behind another tenant's flood in the same lane. Leaves the server with keys."""
+
+    async def send(client: Client) -> dict[str, Any]:
+        return await submit(client.session, url, make_prompt(client.rng, 128), 64)
+
+    async def read(client: Client, path: str) -> dict[str, Any]:
+        return await get(client.session, f"{client.url}/{path}")
+
     async with connect(url, key="first") as first, connect(url, key="second") as second:
         tenants = {"first": {"keys": ["first"], "admin": True}, "second": {"keys": ["second"]}}
         await set_policy(first, {"tenants": tenants})
         began = time.monotonic()
         for _ in range(_FLOOD // 50):
-            await asyncio.gather(*(_submit(first) for _ in range(50)))
+            await asyncio.gather(*(send(first) for _ in range(50)))
         submit_s = time.monotonic() - began
-        depth = (await _get(first, "queue"))["models"][0]["lanes"]["standard"]["depth"]
-        job = await _get(second, f"jobs/{(await _submit(second))['id']}?wait=600")
+        depth = (await read(first, "queue"))["models"][0]["lanes"]["standard"]["depth"]
+        job = await read(second, f"jobs/{(await send(second))['id']}?wait=600")
         # The flood starts in order, so any that slipped in are among the last to have started.
         latest = [
             other
             for status in ("running", "completed")
-            for other in (await _get(first, f"jobs?status={status}&limit=100"))["data"]
+            for other in (await read(first, f"jobs?status={status}&limit=100"))["data"]
         ]
     return {
         "Seconds to submit the flood": round(submit_s, 1),
@@ -83,15 +91,3 @@ async def second_tenant(url: str) -> dict[str, float]:
         ),
         "Seconds until it started": round(job["started_at"] - job["created_at"], 2),
     }
-
-
-async def _submit(client: Client) -> dict[str, Any]:
-    body = {"prompt": make_prompt(client.rng, 128), "max_tokens": 64, "ignore_eos": True}
-    job = {"url": "/v1/completions", "body": body}
-    async with client.session.post(f"{client.url}/jobs", json=job, raise_for_status=True) as reply:
-        return await reply.json()
-
-
-async def _get(client: Client, path: str) -> dict[str, Any]:
-    async with client.session.get(f"{client.url}/{path}", raise_for_status=True) as reply:
-        return await reply.json()

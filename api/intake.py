@@ -1,0 +1,125 @@
+"""Turns a rendered request into a job: admit it, write its ticket, then write `accepted`."""
+
+import asyncio
+import logging
+import zlib
+from array import array
+from dataclasses import dataclass
+
+from ..broker.member import Member
+from ..render.prompts import Rendered
+from ..schemas import wire
+from ..schemas.errors import BrokerUnavailable, Refusal
+from ..schemas.fold import MAX_LIFE_S, JobState
+from ..schemas.lanes import TOP_PRIORITY, lane_of
+from ..store.files import FileStore
+from .admission import Seat
+from .auth import Caller
+from .model_queue import ModelQueue
+from .rate_limits import RateLimits
+from .sweeper import Sweeper
+
+logger = logging.getLogger("fairlane.api")
+
+_AFFINITY_TOKENS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    caller: Caller
+    queue: ModelQueue
+    url: wire.Route
+    priority: int
+    rendered: Rendered
+    # None for the default.
+    ttl_s: float | None
+    timeout_s: float | None
+    stream: bool
+    client_waits: bool
+    metadata: dict[str, str] | None
+    retry_of: str | None = None
+
+
+class Intake:
+    def __init__(self, member: Member, files: FileStore, sweeper: Sweeper) -> None:
+        self._member = member
+        self._files = files
+        self._sweeper = sweeper
+        self._rate_limits = RateLimits()
+
+    async def accept(self, order: Order, job_id: str, request_digest: str | None) -> JobState:
+        """Returns once the broker has acknowledged the job. A digest means an Idempotency-Key."""
+        member, caller, queue = self._member, order.caller, order.queue
+        tokens = sum(map(len, order.rendered.prompts))
+        member.require_connection()
+        queue.require_disk()
+        self._rate_limits.check(caller, tokens, member.now())
+        seat = queue.admission.admit(
+            job_id, lane_of(order.priority), caller.tenant, tokens, member.policy, member.now()
+        )
+        self._rate_limits.charge(caller, tokens, job_id)
+        try:
+            offset = await self._write_ticket(order, seat, job_id)
+            spec = self._accepted(order, seat, job_id, offset, request_digest)
+            shed = [wire.Shed(seat.displaces.id)] if seat.displaces else []
+            await member.publish(queue.model.name, [*shed, spec])
+            if job := queue.find(job_id):
+                return job
+            raise BrokerUnavailable("the job reached it too late")
+        except (BrokerUnavailable, Refusal, asyncio.CancelledError):
+            self._rate_limits.forget(job_id)
+            # With a key, a retry finds the job if the write did land. Without, nobody would.
+            if request_digest is None:
+                self._sweeper.abandon(job_id, "Its client was told that it was not accepted.")
+            raise
+        finally:
+            queue.admission.vacate(job_id)
+
+    def on_end(self, job: JobState) -> None:
+        self._sweeper.forget(job.id)
+        tenant = self._member.policy.tenants.get(job.spec.tenant)
+        self._rate_limits.settle(job, self._member.now(), tenant and tenant.tokens_per_minute)
+
+    async def _write_ticket(self, order: Order, seat: Seat, job_id: str) -> int:
+        rendered = order.rendered
+        ticket = wire.Ticket(wire.VERSION, job_id, rendered.prompts, rendered.sampling, rendered.n)
+        record = wire.encode(ticket)
+        if len(record) > wire.MAX_RECORD_BYTES:
+            try:
+                name = await asyncio.to_thread(self._files.put_ticket, record)
+            except OSError as error:
+                logger.error("cannot write to the file store: %s", error)
+                message = "The prompt could not be written to the file store."
+                raise Refusal(503, "file_store_unavailable", message, retry_after_s=5) from error
+            record = wire.encode(wire.TicketHeader(wire.VERSION, job_id, name))
+        topic = self._member.topics.jobs(order.queue.model.name, seat.lane)
+        return (await self._member.append(topic, record, job_id.encode())).offset
+
+    def _accepted(
+        self, order: Order, seat: Seat, job_id: str, ticket_offset: int, request_digest: str | None
+    ) -> wire.Accepted:
+        policy, rendered, lane = self._member.policy, order.rendered, lane_of(order.priority)
+        demoted = seat.lane is not lane
+        return wire.Accepted(
+            id=job_id,
+            url=order.url,
+            tenant=seat.tenant,
+            lane=seat.lane,
+            priority=TOP_PRIORITY[seat.lane] if demoted else order.priority,
+            ttl_s=order.ttl_s or policy.ttl_s(lane),
+            timeout_s=order.timeout_s or MAX_LIFE_S,
+            keep_s=policy.queue.retention_s,
+            sent_at=self._member.now(),
+            ticket_offset=ticket_offset,
+            fingerprint=order.queue.model.fingerprint,
+            prompt_lengths=tuple(map(len, rendered.prompts)),
+            max_tokens=rendered.sampling.max_tokens,
+            n=rendered.n,
+            affinity=zlib.crc32(array("I", rendered.prompts[0][:_AFFINITY_TOKENS])),
+            stream=order.stream,
+            waiter=self._member.id if order.client_waits else None,
+            demoted=demoted,
+            request_digest=request_digest,
+            metadata=order.metadata,
+            retry_of=order.retry_of,
+        )

@@ -1,0 +1,66 @@
+"""Writes the runs' output to the log, many jobs to a record."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from ..broker.member import Member
+from ..schemas.errors import BrokerUnavailable
+from .run import Run
+
+logger = logging.getLogger("fairlane.worker")
+
+# Steps that come quicker than this share a record. Each record costs every reader milliseconds of
+# CPU, whatever its size, and no one reads a stream faster than this.
+_EVERY_S = 0.06
+
+
+class Publisher:
+    def __init__(self, member: Member, model: str, on_lost: Callable[[Run], None]) -> None:
+        self._member = member
+        self._model = model
+        self._on_lost = on_lost
+        self._waiting: dict[str, Run] = {}
+        self._due = asyncio.Event()
+        self._writing = asyncio.Lock()
+        self._written_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, run: Run) -> None:
+        self._waiting[run.job.id] = run
+        if run.is_pressing:
+            self._due.set()
+
+    def discard(self, run: Run) -> None:
+        self._waiting.pop(run.job.id, None)
+
+    def end_step(self, now: float) -> None:
+        """Output that comes soon after a record waits for the next step's, but not for long."""
+        if not self._waiting:
+            return
+        if abs(now - self._written_at) >= _EVERY_S:
+            self._due.set()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_EVERY_S, self._due.set)
+
+    async def run(self) -> None:
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            await self.flush()
+
+    async def flush(self) -> None:
+        """One write at a time: output gathers meanwhile, so a slow broker gets larger records."""
+        async with self._writing:
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            runs, self._waiting = list(self._waiting.values()), {}
+            now = self._written_at = self._member.now()
+            if events := [event for run in runs for event in run.drain(now)]:
+                try:
+                    await self._member.publish(self._model, events)
+                except BrokerUnavailable as error:
+                    logger.warning("%d jobs will resume from the log: %s", len(runs), error)
+                    for run in runs:
+                        self._on_lost(run)

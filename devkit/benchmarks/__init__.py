@@ -1,0 +1,34 @@
+"""`make bench`: every benchmark beside its peer, on real Kafka.
+
+Arguments name the parts to run; by default, all of them.
+"""
+
+import asyncio
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from ...cli.settings import DEFAULT_MODEL
+from ...render.hub import locate
+from ..kafka_broker import KafkaBroker
+from .engine import mixed, policy_cost, shares, throughput
+from .history import fold_rate, history
+from .queueing import first_token, job_rate, races, streams, takeover
+from .rig import RESULTS, Rig, console
+
+_OF_THE_MODEL = (throughput, mixed, policy_cost, shares)
+_OF_THE_QUEUE = (first_token, job_rate, streams, races, takeover, history, fold_rate)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (*_OF_THE_MODEL, *_OF_THE_QUEUE)}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"error: no part named {min(unknown)}; there are {', '.join(parts)}")
+    RESULTS.mkdir(exist_ok=True)
+    with KafkaBroker() as kafka, tempfile.TemporaryDirectory() as folder:
+        rig = Rig(kafka, Path(folder), locate(DEFAULT_MODEL, weights=True))
+        for name in sys.argv[1:] or parts:
+            console.print(f"Running {name}")
+            result = asyncio.run(parts[name](rig))
+            (RESULTS / f"{name}.json").write_text(json.dumps(result, indent=1))

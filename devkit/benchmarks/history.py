@@ -1,0 +1,164 @@
+"""Benchmarks of what a long log costs. The history is written straight into the topics."""
+
+import asyncio
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from statistics import mean, median
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from ...bench.tables import duration, spread, table
+from ...cli.settings import DEFAULT_MODEL
+from ...render.model import load_model
+from ...schemas import wire
+from ...schemas.lanes import Lane
+from ...schemas.policy import OPEN_TENANT
+from ..quick_tokens import PARK
+from .rig import ROUNDS, Cell, Rig, console, get, keep_alive_session, submit
+
+_SIZES = (10_000, 100_000)
+_EVENTS_PER_RECORD = 64
+
+
+def _accepted(rig: Rig, jobs: int, tokens: int) -> Iterator[wire.Accepted]:
+    first = wire.Accepted(
+        id="",
+        url=wire.Route.COMPLETIONS,
+        tenant=OPEN_TENANT,
+        lane=Lane.BATCH,
+        priority=10,
+        ttl_s=86400,
+        timeout_s=86400,
+        keep_s=86400,
+        sent_at=time.time(),
+        ticket_offset=0,
+        fingerprint=load_model(rig.model, "").fingerprint,
+        prompt_lengths=(128,),
+        max_tokens=tokens,
+    )
+    return (msgspec.structs.replace(first, id=f"job_{uuid.uuid4().hex}") for _ in range(jobs))
+
+
+def _ended(rig: Rig, jobs: int) -> Iterator[wire.Event]:
+    for spec in _accepted(rig, jobs, 64):
+        author = (spec.id, 1, "worker-000000000000")
+        output = wire.Output(*author, 0, 0, list(range(1000, 1064)), " word" * 64, "length")
+        yield from (spec, wire.Started(*author), output, wire.Completed(*author, [64]))
+
+
+def _streamed(rig: Rig, jobs: int, tokens: int) -> Iterator[wire.Event]:
+    """Jobs that run 64 at a time, with an event for each token."""
+    specs = _accepted(rig, jobs, tokens)
+    while together := list(islice(specs, _EVENTS_PER_RECORD)):
+        authors = [(spec.id, 1, "worker-000000000000") for spec in together]
+        yield from together
+        yield from (wire.Started(*author) for author in authors)
+        for at in range(tokens):
+            finish = "length" if at == tokens - 1 else None
+            yield from (wire.Output(*author, 0, at, [1000], " word", finish) for author in authors)
+        yield from (wire.Completed(*author, [tokens]) for author in authors)
+
+
+def _write(rig: Rig, cell: Cell, events: Iterator[wire.Event], per_record: int) -> int:
+    count = 0
+    with closing(rig.log()) as log:
+        log.ensure(cell.topics.needed_for([DEFAULT_MODEL]))
+        topic, writes = cell.topics.events(DEFAULT_MODEL), []
+        while batch := list(islice(events, per_record)):
+            count += len(batch)
+            writes.append(log.append(topic, wire.encode_events(batch)[0]))
+            if len(writes) > 200:
+                writes.pop(0).result()
+        for write in writes:
+            write.result()
+    return count
+
+
+def _start_up_s(cell: Cell, role: str, files: str) -> float:
+    """Of a process that has no view of its own."""
+    began = time.monotonic()
+    with cell.start(role, "--data-dir", uuid.uuid4().hex, "--files-url", files) as server:
+        server.ready()
+        return time.monotonic() - began
+
+
+async def _probe(session: aiohttp.ClientSession, url: str) -> dict[str, float]:
+    """The median times of 100 interactive jobs, one after another."""
+    submits, polls, claims = [], [], []
+    for _ in range(100):
+        began = time.perf_counter()
+        job = await submit(session, url, [1000], 1, lane="interactive")
+        submits.append(time.perf_counter() - began)
+        job = await get(session, f"{url}/v1/jobs/{job['id']}?wait=60")
+        claims.append(job["started_at"] - job["created_at"])
+        began = time.perf_counter()
+        await get(session, f"{url}/v1/jobs/{job['id']}")
+        polls.append(time.perf_counter() - began)
+    # The broker's stamps are whole milliseconds, too coarse for a median.
+    return {"submit": median(submits), "poll": median(polls), "claim": mean(claims)}
+
+
+async def _fill(rig: Rig, cell: Cell, session: aiohttp.ClientSession, state: str, size: int) -> str:
+    """Returns the API's URL once it has read the history."""
+    api = cell.start("api", "--files-url", "files").ready()
+    cell.start("worker", "--files-url", "files", "--max-num-seqs", 1).ready()
+    async with session.put(f"{api.url}/admin/policy", json={"queue": {"capacity": 10 * size}}):
+        pass
+    # This holds the only slot against the waiting jobs. An interactive job still gets in.
+    await submit(session, api.url, [PARK], 1, lane="batch")
+    events = _ended(rig, size) if state == "ended" else _accepted(rig, size, 64)
+    _write(rig, cell, iter(events), _EVENTS_PER_RECORD)
+    await asyncio.sleep(size / 10_000)
+    await _probe(session, api.url)
+    return api.url
+
+
+async def history(rig: Rig) -> dict[str, Any]:
+    times: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for state in ("ended", "waiting"):
+        async with keep_alive_session() as session:
+            with ExitStack() as stack:
+                cells = {size: stack.enter_context(Cell(rig, 0)) for size in _SIZES}
+                urls = {n: await _fill(rig, cell, session, state, n) for n, cell in cells.items()}
+                # Time for the last snapshot.
+                await asyncio.sleep(20)
+                for _ in range(ROUNDS):
+                    for size, cell in cells.items():
+                        measured = await _probe(session, urls[size])
+                        for role in ("api", "worker") if state == "ended" else ():
+                            measured[f"{role} start-up"] = _start_up_s(cell, role, "files")
+                        for name, seconds in measured.items():
+                            times[f"{state}: {name}"][size].append(seconds)
+    rows = []
+    for name, by_size in times.items():
+        small, large = by_size.values()
+        ratio = spread([b / a for a, b in zip(small, large, strict=True)], ".2f")
+        rows.append((name, duration(median(small)), duration(median(large)), ratio))
+    console.print(table("Jobs in the log", ["", *(f"{n:,}" for n in _SIZES), "Ratio"], rows))
+    return times
+
+
+async def fold_rate(rig: Rig) -> dict[str, Any]:
+    """Events a second, from how much longer a start takes when there is a log to read."""
+    logs = {
+        "A token an event, 64 events a record": (_streamed(rig, 2560, 256), _EVENTS_PER_RECORD),
+        "Whole jobs of 4 events, 64 events a record": (_ended(rig, 50_000), _EVENTS_PER_RECORD),
+        "One event a record": (_streamed(rig, 256, 256), 1),
+    }
+    result: dict[str, list[float]] = {}
+    for name, (events, per_record) in logs.items():
+        with Cell(rig, 0) as cell:
+            roles = ("api", "worker")
+            blank = [min(_start_up_s(cell, role, "none") for _ in range(2)) for role in roles]
+            count = _write(rig, cell, events, per_record)
+            full = [_start_up_s(cell, role, "none") for role in roles]
+        result[name] = [count / (b - a) for a, b in zip(blank, full, strict=True)]
+    rows = [(name, *(f"{rate:,.0f}" for rate in rates)) for name, rates in result.items()]
+    console.print(table("Events folded a second", ["", "API", "Worker"], rows))
+    return result

@@ -1,0 +1,84 @@
+"""What the benchmarks share: a broker, and deployments on it."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from rich.console import Console
+
+from ...broker.kafka import KafkaLog
+from ...broker.kafka_access import KafkaAccess
+from ...broker.topics import Topics
+from ..kafka_broker import KafkaBroker
+from ..processes import FAIRLANE, QUICK, Fairlane
+
+RESULTS = Path("bench-results")
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+
+console = Console(width=120)
+
+
+@dataclass(frozen=True)
+class Rig:
+    kafka: KafkaBroker
+    folder: Path
+    model: Path
+
+    def log(self) -> KafkaLog:
+        return KafkaLog(KafkaAccess([self.kafka.address]))
+
+    @contextmanager
+    def fairlane(self, step_s: float | None = None) -> Iterator[tuple[Fairlane, Fairlane]]:
+        """An API and a worker with default settings."""
+        with Cell(self, step_s) as cell:
+            api, worker = cell.start("api"), cell.start("worker")
+            yield api.ready(), worker.ready()
+
+
+class Cell(ExitStack):
+    """Separate processes on fresh topics. With `step_s`, workers run the quick engine."""
+
+    def __init__(self, rig: Rig, step_s: float | None) -> None:
+        super().__init__()
+        self.topics = Topics(uuid.uuid4().hex[:8])
+        self.folder = rig.folder / self.topics.prefix
+        self._flags = ("--kafka", rig.kafka.address, "--topic-prefix", self.topics.prefix)
+        self._step_s = step_s
+
+    def start(self, role: str, *flags: object) -> Fairlane:
+        program = [FAIRLANE] if self._step_s is None else QUICK
+        env = {"QUICK_STEP_S": str(self._step_s)}
+        server = Fairlane(role, *self._flags, *flags, folder=self.folder, program=program, env=env)
+        return self.enter_context(server)
+
+
+def keep_alive_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True)
+
+
+async def submit(
+    session: aiohttp.ClientSession, url: str, prompt: str | list[int], tokens: int, **fields: object
+) -> dict[str, Any]:
+    body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
+    job = {"url": "/v1/completions", "body": body, **fields}
+    async with session.post(f"{url}/v1/jobs", json=job, raise_for_status=True) as reply:
+        return await reply.json()
+
+
+async def get(session: aiohttp.ClientSession, url: str) -> dict[str, Any]:
+    async with session.get(url, raise_for_status=True) as reply:
+        return await reply.json()
+
+
+async def run_job(
+    session: aiohttp.ClientSession, url: str, number: int, tokens: int
+) -> dict[str, Any]:
+    job = await submit(session, url, [1000 + number % 40_000] * 16, tokens)
+    job = await get(session, f"{url}/v1/jobs/{job['id']}?wait=120")
+    assert job["status"] == "completed", job
+    return job

@@ -1,0 +1,1 @@
+"""`make chaos`: clients work on through faults, and a checker reads what they saw."""

@@ -1,0 +1,124 @@
+"""A deployment under a supervisor, and the harm that can be done to it."""
+
+import asyncio
+import random
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from ..kafka_broker import KafkaBroker
+from ..processes import Fairlane
+from .wires import Relay
+
+# How often each comes, in a hundred faults.
+MIX = {
+    "kill_worker": 20,
+    "pause_worker": 16,
+    "stop_worker": 6,
+    "kill_engine": 6,
+    "kill_api": 14,
+    "pause_api": 10,
+    "stop_api": 4,
+    "cut_connections": 16,
+    "kill_broker": 6,
+    "kill_all_brokers": 2,
+}
+
+
+class Post:
+    """A role that is filled again whenever its process exits."""
+
+    def __init__(self, start: Callable[[], Fairlane]) -> None:
+        self._start = start
+        self.history = [start()]
+
+    @property
+    def server(self) -> Fairlane:
+        return self.history[-1]
+
+    async def supervise(self) -> None:
+        while True:
+            await asyncio.sleep(0.5)
+            if self.server.process.poll() is not None:
+                self.history.append(self._start())
+
+    async def ready(self) -> None:
+        while self.server.process.poll() is not None or not self.server.is_ready:  # noqa: ASYNC110
+            await asyncio.sleep(0.2)
+
+
+class Faults:
+    def __init__(
+        self,
+        posts: dict[str, list[Post]],
+        brokers: list[KafkaBroker],
+        relays: list[Relay],
+        lease_s: float,
+    ) -> None:
+        self._posts = posts
+        self._brokers = brokers
+        self._relays = relays
+        self._lease_s = lease_s
+        self._under_way: dict[object, asyncio.Task[None]] = {}
+
+    async def inflict(self, name: str, rng: random.Random) -> None:
+        """Returns as the fault begins. Faults overlap, except on one target."""
+        verb, _, role = name.partition("_")
+        target: object = "connections" if verb == "cut" else "brokers"
+        if posts := self._posts.get("worker" if role == "engine" else role):
+            target = rng.choice(posts)
+        if earlier := self._under_way.get(target):
+            await earlier
+        self._under_way[target] = asyncio.create_task(self._fault(name, target, rng))
+
+    async def healed(self) -> None:
+        await asyncio.gather(*self._under_way.values())
+        for posts in self._posts.values():
+            for post in posts:
+                await post.ready()
+
+    def _fault(self, name: str, target: object, rng: random.Random) -> Coroutine[Any, Any, None]:
+        if isinstance(target, Post):
+            return self._harm_process(name, target, rng.uniform(0.5, 1.3) * self._lease_s)
+        if name == "cut_connections":
+            return self._cut(rng)
+        return self._kill_brokers(
+            rng.sample(self._brokers, 1) if name == "kill_broker" else self._brokers
+        )
+
+    async def _harm_process(self, name: str, post: Post, pause_s: float) -> None:
+        await post.ready()
+        process = post.server.process
+        if name == "kill_engine":
+            with suppress(psutil.NoSuchProcess):
+                for engine in psutil.Process(process.pid).children():
+                    engine.kill()
+        elif name.startswith("pause"):
+            process.send_signal(signal.SIGSTOP)
+            try:
+                await asyncio.sleep(pause_s)
+            finally:
+                process.send_signal(signal.SIGCONT)
+        else:
+            process.send_signal(signal.SIGKILL if name.startswith("kill") else signal.SIGTERM)
+            await asyncio.to_thread(process.wait)
+
+    async def _cut(self, rng: random.Random) -> None:
+        deaf_s = rng.choice([0, 1, 6])
+        wires = [wire for relay in self._relays for wire in relay.wires if rng.random() < 0.5]
+        for wire in wires:
+            wire.deaf = True
+        await asyncio.sleep(deaf_s)
+        for wire in wires:
+            wire.cut()
+
+    async def _kill_brokers(self, brokers: list[KafkaBroker]) -> None:
+        for broker in brokers:
+            broker.kill()
+        await asyncio.sleep(3)
+        await asyncio.gather(*(asyncio.to_thread(broker.start) for broker in brokers))
+        # Time to rejoin the in-sync replicas.
+        await asyncio.sleep(3)

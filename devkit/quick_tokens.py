@@ -1,0 +1,16 @@
+"""What the quick engine says. Anyone can work it out, which is how its streams are checked."""
+
+import zlib
+
+# A prompt that begins with one of these kills the engine, hangs it, or holds a slot in silence.
+CRASH, HANG, PARK = 666, 667, 668
+
+
+def token_at(prompt: list[int], position: int) -> int:
+    draw = zlib.crc32(f"{prompt[:4]} {position}".encode())
+    # Mostly words. The low ids are single bytes, which split characters across tokens.
+    return 100 + draw % 160 if draw % 11 == 0 else 1000 + draw % 20_000
+
+
+def answer(prompt: list[int], tokens: int) -> list[int]:
+    return [token_at(prompt, position) for position in range(tokens)]

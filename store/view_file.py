@@ -1,0 +1,176 @@
+"""The SQLite file under a job view."""
+
+import fcntl
+import itertools
+import logging
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from ..schemas.fold import JobState, Status
+from ..schemas.lanes import Lane
+
+logger = logging.getLogger("fairlane.view")
+
+# A file of any other version is rebuilt.
+FORMAT_VERSION = 1
+
+_SCHEMA = f"""
+CREATE TABLE progress (topic_id TEXT NOT NULL, next_offset INTEGER NOT NULL);
+INSERT INTO progress VALUES ('', 0);
+CREATE TABLE jobs (
+    id TEXT PRIMARY KEY, tenant TEXT NOT NULL, lane TEXT NOT NULL, status TEXT NOT NULL,
+    error TEXT, created_at REAL NOT NULL, forget_at REAL, state BLOB);
+CREATE INDEX by_age ON jobs (tenant, created_at, id);
+CREATE INDEX by_status ON jobs (tenant, status, created_at, id);
+CREATE INDEX by_error ON jobs (error, created_at, id) WHERE error IS NOT NULL;
+CREATE INDEX by_expiry ON jobs (forget_at);
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(JobState).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """Which jobs to list. What is None does not narrow it."""
+
+    tenant: str | None = None
+    lane: Lane | None = None
+    status: Status | None = None
+    error: str | None = None
+    after: JobState | None = None
+    newest_first: bool = True
+
+    def holds(self, job: JobState) -> bool:
+        wanted = (self.tenant, self.lane, self.status, self.error)
+        if any(want not in (None, has) for want, has in zip(wanted, _columns(job), strict=True)):
+            return False
+        if self.after is None:
+            return True
+        return age(job) < age(self.after) if self.newest_first else age(job) > age(self.after)
+
+
+def age(job: JobState) -> tuple[float, str]:
+    return job.created_at, job.id
+
+
+class ViewFile:
+    """The first file of this name that no running process holds."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.path, self._lock = _reserve(folder, name)
+        self.was_damaged = False
+        self.live: list[JobState] = []
+        self._open()
+
+    def get(self, job_id: str) -> JobState | None:
+        row = self._db.execute("SELECT state FROM jobs WHERE id = ?", (job_id,)).fetchone()
+        return _decode(row[0]) if row else None
+
+    def select(self, selection: Selection, now: float) -> Iterator[JobState]:
+        where = "coalesce(forget_at >= ?, 1)"
+        values: list[object] = [now]
+        for column in ("tenant", "lane", "status", "error"):
+            if (value := getattr(selection, column)) is not None:
+                where += f" AND {column} = ?"
+                values.append(str(value))
+        if selection.after is not None:
+            where += f" AND (created_at, id) {'<' if selection.newest_first else '>'} (?, ?)"
+            values += age(selection.after)
+        order = "created_at DESC, id DESC" if selection.newest_first else "created_at, id"
+        query = f"SELECT state FROM jobs WHERE {where} ORDER BY {order}"
+        with closing(self._db.execute(query, values)) as rows:
+            yield from (_decode(state) for (state,) in rows)
+
+    def save(self, jobs: Iterable[JobState], next_offset: int, forget_before: float) -> None:
+        """Jobs and offset commit together, so after a crash the file is a true earlier state."""
+        rows = ((j.id, *_columns(j), j.created_at, j.forget_at, _encode(j)) for j in jobs)
+        with self._db as db:
+            db.executemany("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            db.execute("DELETE FROM jobs WHERE forget_at < ?", (forget_before,))
+            db.execute(
+                "UPDATE progress SET topic_id = ?, next_offset = ?", (self.topic_id, next_offset)
+            )
+        self.next_offset = next_offset
+
+    def copy_to(self, target: Path) -> int:
+        """Returns the copy's next offset. Safe on another thread, while this file is written."""
+        with closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+            db.execute("VACUUM INTO ?", (str(target),))
+        with closing(sqlite3.connect(target)) as db:
+            return db.execute("SELECT next_offset FROM progress").fetchone()[0]
+
+    def replace(self, source: Path | None) -> None:
+        """With another view file, or with nothing."""
+        self._erase()
+        if source:
+            source.replace(self.path)
+        self._open()
+
+    def close(self, damaged: bool = False) -> None:
+        if damaged:
+            self._erase()
+            # The next start then knows, and trusts no snapshot: the damage may have come from one.
+            self.path.write_text("damaged")
+        self._db.close()
+        self._lock.close()
+
+    def _erase(self) -> None:
+        self._db.close()
+        for suffix in ("-wal", "-shm", ""):
+            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+
+    def _open(self) -> None:
+        try:
+            if self._connect() == FORMAT_VERSION:
+                self._load()
+                return
+        except (sqlite3.Error, msgspec.DecodeError, TypeError) as error:
+            if is_transient(error):
+                raise
+            self.was_damaged = True
+            logger.warning("%s is damaged; rebuilding it from the log", self.path)
+        self._erase()
+        self._connect()
+        self._db.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
+        self._load()
+
+    def _connect(self) -> int:
+        self._db = sqlite3.connect(self.path)
+        self._db.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_mode = WAL;")
+        return self._db.execute("PRAGMA user_version").fetchone()[0]
+
+    def _load(self) -> None:
+        self.topic_id, self.next_offset = self._db.execute("SELECT * FROM progress").fetchone()
+        rows = self._db.execute("SELECT state FROM jobs WHERE forget_at IS NULL")
+        self.live = sorted((_decode(state) for (state,) in rows), key=age)
+
+
+def is_transient(error: Exception) -> bool:
+    """The disk is full or failing, as opposed to the file's content being wrong."""
+    codes = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
+
+
+def _columns(job: JobState) -> tuple[str, str, str, str | None]:
+    return job.spec.tenant, job.spec.lane, job.status, job.error.code if job.error else None
+
+
+def _reserve(folder: Path, name: str) -> tuple[Path, IO[str]]:
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in itertools.count():
+        lock = (folder / f"{name}.{index}.lock").open("w")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+        else:
+            return folder / f"{name}.{index}.sqlite", lock
+    raise AssertionError

@@ -1,0 +1,62 @@
+"""A short `make chaos`, and the checker that judges it."""
+
+import json
+import subprocess
+
+import pytest
+
+from devkit.chaos.checker import Story, violations
+from devkit.processes import DEVKIT
+
+
+def chaos(folder, flags):
+    command = [*DEVKIT, "chaos.run", "--folder", folder, "--lease-s", "5", *flags.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+@pytest.mark.timeout(480)
+def test_every_kind_of_fault_on_three_brokers_breaks_no_promise(tmp_path):
+    status, verdict = chaos(tmp_path, "--jobs 400 --faults 10 --gap-s 1.5")
+    assert (status, verdict["violations"]) == (0, {})
+    assert sum(verdict["outcomes"].values()) == 400 and verdict["jobs_with_several_attempts"] > 0
+
+
+def test_the_checker_fails_when_fencing_is_off(tmp_path):
+    flags = "--jobs 400 --faults 5 --brokers 0 --only pause_worker --no-fencing"
+    status, verdict = chaos(tmp_path, flags)
+    assert status == 1 and "a stream repeated or skipped text" in verdict["violations"]
+
+
+DONE = {
+    "status": "completed",
+    "result": {"choices": [{"text": "ab"}]},
+    "usage": {"completion_tokens": 2},
+    "error": None,
+    "attempts": 1,
+    "started_at": 1,
+    "finished_at": 2,
+}
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({}, None),
+        ({"endings": []}, "was lost"),
+        ({"ids": ["one", "two"]}, "two jobs"),
+        ({"endings": [DONE, DONE | {"status": "cancelled"}]}, "two outcomes"),
+        ({"endings": [DONE | {"status": "failed"}]}, "ended as failed"),
+        ({"expected": "abc"}, "result differs"),
+        ({"streamed": "a"}, "stream differs"),
+        ({"streamed": "aa", "stream_was_whole": False}, "repeated or skipped"),
+        ({"last_attempt_run": 2}, "started after"),
+        ({"kind": "short_ttl", "endings": [DONE | {"status": "expired"}]}, "started after"),
+    ],
+)
+def test_the_checker_sees_each_broken_promise(changes, complaint):
+    story = {"kind": "stream", "body": {"max_tokens": 2}, "expected": "ab", "ids": ["one"]}
+    story |= {"streamed": "ab", "stream_was_whole": True, "endings": [DONE, DONE]}
+    found = list(violations(Story(**story | changes)))
+    assert [complaint in each for each in found] == ([True] if complaint else [])

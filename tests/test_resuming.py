@@ -1,0 +1,42 @@
+"""A job that changes hands after any token ends as if it never had."""
+
+import pytest
+
+from fairlane.consumers.dispatch import Holding
+from fairlane.consumers.run import Run
+from fairlane.engine.interface import Token
+from fairlane.render.model import load_model
+from fairlane.render.replies import reply
+from fairlane.schemas import wire
+from fairlane.schemas.fold import fold
+from fairlane.schemas.sampling import Sampling
+from fairlane.schemas.share import Standing
+
+from .builders import queued
+
+TEXT = "Zoë said 🦀🦀 and THE EN and 日本語 THE END, unseen"
+
+
+@pytest.mark.parametrize("stop", [(), ("THE END",), ("本語 T",)])
+def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, stop):
+    tokenizer = load_model(tiny, "tiny").tokenizer
+    tokens = tokenizer.encode(TEXT).ids
+    ticket = wire.Ticket(1, "job", [[300] * 10], Sampling(len(tokens), stop=stop))
+
+    def played(tokens_per_attempt):
+        job = queued(max_tokens=len(tokens))
+        while not job.ended:
+            attempt = job.attempt + 1
+            fold(job, wire.Started("job", attempt, f"w{attempt}"), 1)
+            run = Run(Holding(job, attempt, Standing(job.spec.flow, 5), 0, 0, 0), f"w{attempt}")
+            (request,) = run.begin(ticket, tokenizer, 1000)
+            assert request.generated == tokens[: len(request.generated)]
+            for at in range(len(request.generated), len(tokens))[:tokens_per_attempt]:
+                run.take(Token(request.id, tokens[at], "length" if at == len(tokens) - 1 else None))
+            for event in run.drain(1):
+                assert fold(job, event, 1)
+        return reply(job, "tiny")
+
+    whole = played(len(tokens))
+    assert whole["choices"][0]["text"] == (TEXT.partition(stop[0])[0] if stop else TEXT)
+    assert [played(count) for count in (1, 2, 3)] == [whole] * 3
