@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import FastAPI, Request, Response
 
 from ..schemas.errors import Refusal
 from ..schemas.fold import DEAD_LETTER
@@ -16,16 +16,16 @@ from .openapi import takes
 from .reports import describe_queue
 
 
-def admin_routes(door: Door) -> APIRouter:
-    router, service = APIRouter(tags=["Operating"]), door.service
+def add_admin_routes(app: FastAPI, door: Door) -> None:
+    service = door.service
     member = service.member
 
-    @router.get("/health")
+    @app.get("/health", tags=["Operating"])
     async def health() -> dict[str, str]:
         """The process lives."""
         return {"status": "ok"}
 
-    @router.get("/ready")
+    @app.get("/ready", tags=["Operating"])
     async def ready() -> dict[str, str]:
         """Jobs can be accepted. A worker need not be up."""
         door.require_ready()
@@ -34,7 +34,7 @@ def admin_routes(door: Door) -> APIRouter:
             each.require_disk()
         return {"status": "ready"}
 
-    @router.get("/v1/queue")
+    @app.get("/v1/queue", tags=["Operating"])
     async def queue(request: Request) -> QueueReport:
         """Depth, oldest wait and share for each model and lane, and the workers."""
         door.caller(request)
@@ -45,13 +45,13 @@ def admin_routes(door: Door) -> APIRouter:
             ignored_priority_headers=service.ignored_priority_headers,
         )
 
-    @router.get("/admin/policy")
+    @app.get("/admin/policy", tags=["Operating"])
     async def get_policy(request: Request) -> dict[str, Any]:
         """The policy in force, with keys as hashes."""
         door.require_admin(request)
         return member.policy.as_json()
 
-    @router.put("/admin/policy", openapi_extra=takes(Policy, prioritised=False))
+    @app.put("/admin/policy", openapi_extra=takes(Policy, prioritised=False), tags=["Operating"])
     async def put_policy(request: Request, allow_removing_keys: bool = False) -> dict[str, Any]:
         """Replace the whole policy, with JSON or with the TOML of a policy file."""
         door.require_admin(request)
@@ -68,7 +68,7 @@ def admin_routes(door: Door) -> APIRouter:
         await member.set_policy(policy)
         return policy.as_json()
 
-    @router.get("/admin/dead-letters")
+    @app.get("/admin/dead-letters", tags=["Operating"])
     async def list_dead_letters(
         request: Request, after: str | None = None, limit: PageLimit = 20
     ) -> JobList:
@@ -76,7 +76,7 @@ def admin_routes(door: Door) -> APIRouter:
         door.require_admin(request)
         return await job_list(service, Selection(error=DEAD_LETTER), after, limit)
 
-    @router.post("/admin/dead-letters/{job_id}/retry", status_code=202)
+    @app.post("/admin/dead-letters/{job_id}/retry", status_code=202, tags=["Operating"])
     async def retry_dead_letter(
         request: Request, response: Response, job_id: str, key: IdempotencyKey = None
     ) -> Job:
@@ -87,8 +87,6 @@ def admin_routes(door: Door) -> APIRouter:
             raise Refusal(404, "job_not_found", "That job is not a dead letter.")
         owner = Caller(found.job.spec.tenant, Tenant(), "")
         return announce(service, await service.retry(owner, found, key), response)
-
-    return router
 
 
 def _parse(data: bytes, content_type: str) -> Policy:

@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect
 
 from ..schemas.errors import BrokerUnavailable, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
-from .admin_routes import admin_routes
+from .admin_routes import add_admin_routes
 from .incoming import Door
-from .job_routes import job_routes
-from .openai_routes import openai_routes
+from .job_routes import add_job_routes
+from .openai_routes import add_openai_routes
 from .openapi import complete_document
 from .outgoing import error_response
 
@@ -29,8 +29,9 @@ def create_app(door: Door) -> FastAPI:
             "5XX": {"model": ErrorReply, "description": "The job was refused or did not complete."},
         },
     )
-    for routes in (openai_routes, job_routes, admin_routes):
-        app.include_router(routes(door))
+    # Routes go straight on the app, since an included router is slow to match.
+    for add_routes in (add_openai_routes, add_job_routes, add_admin_routes):
+        add_routes(app, door)
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, StartOver, Exception):
         app.add_exception_handler(kind, _answer)

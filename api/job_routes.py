@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from typing import Annotated, Literal
 
 import msgspec
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import FastAPI, Header, Query, Request, Response
 
 from ..schemas.errors import Refusal, invalid
 from ..schemas.fold import Delta, Status
@@ -30,10 +30,10 @@ IdempotencyKey = Annotated[
 PageLimit = Annotated[int, Query(ge=1, le=100)]
 
 
-def job_routes(door: Door) -> APIRouter:
-    router, service = APIRouter(prefix="/v1/jobs", tags=["Jobs"]), door.service
+def add_job_routes(app: FastAPI, door: Door) -> None:
+    service = door.service
 
-    @router.post("", status_code=202, openapi_extra=takes(JobRequest))
+    @app.post("/v1/jobs", status_code=202, openapi_extra=takes(JobRequest), tags=["Jobs"])
     async def submit_job(request: Request, response: Response, key: IdempotencyKey = None) -> Job:
         """Queue a job. The answer comes once the broker has acknowledged it."""
         caller, data = door.caller(request), await door.body(request)
@@ -51,7 +51,7 @@ def job_routes(door: Door) -> APIRouter:
         found = await service.submit(*await service.compute(len(data), parse))
         return announce(service, found, response)
 
-    @router.get("")
+    @app.get("/v1/jobs", tags=["Jobs"])
     async def list_jobs(
         request: Request,
         status: Status | None = None,
@@ -65,7 +65,7 @@ def job_routes(door: Door) -> APIRouter:
         selection = Selection(tenant, lane, status, newest_first=order == "desc")
         return await job_list(service, selection, after, limit)
 
-    @router.get("/{job_id}")
+    @app.get("/v1/jobs/{job_id}", tags=["Jobs"])
     async def get_job(
         request: Request, job_id: str, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
     ) -> Job:
@@ -75,7 +75,7 @@ def job_routes(door: Door) -> APIRouter:
             await until_disconnect(request.receive, service.wait(found, wait))
         return _public(service, found)
 
-    @router.get("/{job_id}/events", response_class=EventStream, status_code=200)
+    @app.get("/v1/jobs/{job_id}/events", response_class=EventStream, status_code=200, tags=["Jobs"])
     async def stream_job(
         request: Request,
         job_id: str,
@@ -88,14 +88,14 @@ def job_routes(door: Door) -> APIRouter:
             return Response(status_code=204)
         return EventStream(_events(service, found, start), job_headers(found))
 
-    @router.post("/{job_id}/cancel")
+    @app.post("/v1/jobs/{job_id}/cancel", tags=["Jobs"])
     async def cancel_job(request: Request, job_id: str) -> Job:
         """Safe to repeat. A job that has ended stays as it is."""
         found = await service.find(door.caller(request).tenant, job_id)
         await service.cancel(found)
         return _public(service, found)
 
-    @router.post("/{job_id}/retry", status_code=202)
+    @app.post("/v1/jobs/{job_id}/retry", status_code=202, tags=["Jobs"])
     async def retry_job(
         request: Request, response: Response, job_id: str, key: IdempotencyKey = None
     ) -> Job:
@@ -103,8 +103,6 @@ def job_routes(door: Door) -> APIRouter:
         caller = door.caller(request)
         found = await service.find(caller.tenant, job_id)
         return announce(service, await service.retry(caller, found, key), response)
-
-    return router
 
 
 def announce(service: Service, found: Found, response: Response) -> Job:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from ..render.replies import ChunkWriter, reply
@@ -26,30 +26,28 @@ from .service import Found, Service, Submission
 _STATUS_OF = {"ttl_expired": 504, "timed_out": 504, "shed": 503, "cancelled": 409}
 
 
-def openai_routes(door: Door) -> APIRouter:
-    router, service = APIRouter(tags=["OpenAI"]), door.service
+def add_openai_routes(app: FastAPI, door: Door) -> None:
+    service = door.service
 
-    @router.post(Route.CHAT, openapi_extra=takes(ChatRequest))
+    @app.post(Route.CHAT, openapi_extra=takes(ChatRequest), tags=["OpenAI"])
     async def chat_completion(request: Request) -> Response:
         """Answer a conversation. The job is cancelled if the client leaves."""
         return await _generate(door, request, Route.CHAT)
 
-    @router.post(Route.COMPLETIONS, openapi_extra=takes(CompletionRequest))
+    @app.post(Route.COMPLETIONS, openapi_extra=takes(CompletionRequest), tags=["OpenAI"])
     async def completion(request: Request) -> Response:
         """Continue a prompt. The job is cancelled if the client leaves."""
         return await _generate(door, request, Route.COMPLETIONS)
 
-    @router.get("/v1/models")
+    @app.get("/v1/models", tags=["OpenAI"])
     async def list_models(request: Request) -> dict[str, Any]:
         door.caller(request)
         return {"object": "list", "data": [_model(service, name) for name in service.queues]}
 
-    @router.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}", tags=["OpenAI"])
     async def get_model(request: Request, name: str) -> dict[str, Any]:
         door.caller(request)
         return _model(service, name)
-
-    return router
 
 
 def _model(service: Service, name: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Protocol
@@ -71,6 +71,8 @@ class Member:
         self.connected = False
         self._complaint = "it is not answering"
         self._sinks: dict[str, EventSink] = {}
+        self._tails: dict[str, Callable[[Record], None]] = {}
+        self._gathering: dict[str, tuple[list[wire.Event], asyncio.Task[None]]] = {}
         self._next: dict[str, int] = {}
         self._progress = asyncio.Event()
         self._clock_offset = time.time() - time.monotonic()
@@ -91,7 +93,7 @@ class Member:
             ids = await asyncio.to_thread(self.log.topic_ids, [each.name for each in needed])
             await self._beat()
             ends = {}
-            for topic in (topics.control, topics.heartbeats, *self._sinks):
+            for topic in (topics.control, topics.heartbeats, *self._sinks, *self._tails):
                 extent = await asyncio.to_thread(self.log.extent, topic)
                 _, start, ends[topic] = extent
                 if sink := self._sinks.get(topic):
@@ -99,6 +101,8 @@ class Member:
                     start = sink.resume(*extent)
                 elif topic == topics.heartbeats:
                     start = max(start, ends[topic] - _RECENT_HEARTBEATS)
+                elif topic in self._tails:
+                    start = ends[topic]
                 self._next[topic] = start
         except BrokerUnavailable as error:
             raise FatalError(f"cannot set up the topics: {error}") from error
@@ -116,11 +120,22 @@ class Member:
             return await asyncio.wrap_future(self.log.append(topic, value, key))
 
     async def publish(self, model: str, events: list[wire.Event]) -> None:
-        """Returns once the events are in the log and this process has folded them."""
-        topic = self.topics.events(model)
-        writes = [self.append(topic, record) for record in wire.encode_events(events)]
-        positions = await asyncio.gather(*writes)
-        await self._read_up_to(topic, positions[-1].offset + 1)
+        """Returns once the events are in the log and this process has folded them.
+
+        Calls in one turn of the event loop share a record.
+        """
+        if model not in self._gathering:
+            write = asyncio.create_task(self._write_gathered(model))
+            # Its callers may all have been cancelled by the time that it fails.
+            write.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._gathering[model] = ([], write)
+        gathered, write = self._gathering[model]
+        gathered += events
+        await asyncio.shield(write)
+
+    def tail(self, topic: str, listener: Callable[[Record], None]) -> None:
+        """Call before `run`, to be given the records that are written to a topic from then on."""
+        self._tails[topic] = listener
 
     async def set_control(self, key: bytes, value: bytes) -> None:
         position = await self.append(self.topics.control, value, key)
@@ -146,6 +161,12 @@ class Member:
         if self.connected:
             with suppress(BrokerUnavailable):
                 await self._beat()
+
+    async def _write_gathered(self, model: str) -> None:
+        topic, (events, _) = self.topics.events(model), self._gathering.pop(model)
+        writes = [self.append(topic, record) for record in wire.encode_events(events)]
+        positions = await asyncio.gather(*writes)
+        await self._read_up_to(topic, positions[-1].offset + 1)
 
     async def _read_up_to(self, topic: str, end: int) -> None:
         async with _promptly("this process is behind in reading the log"):
@@ -181,6 +202,8 @@ class Member:
             if sink := self._sinks.get(record.topic):
                 events, problems = wire.decode_events(record.value)
                 sink.apply(record.offset, record.at, events)
+            elif listener := self._tails.get(record.topic):
+                listener(record)
             elif record.topic == self.topics.heartbeats:
                 self.roster.hear(wire.decode(record.value, wire.Heartbeat), record.at)
             elif record.key == POLICY_KEY:

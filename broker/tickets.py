@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 
 from ..schemas import wire
+from ..schemas.lanes import Lane
+from .log import Record
 from .member import Member
 
 _CACHED_RECORDS = 4096
@@ -23,6 +25,10 @@ class Tickets:
         self._ahead: dict[tuple[str, int], bytes] = {}
         self._ahead_bytes = 0
         self._reading = asyncio.Lock()
+
+    def prefetch(self, lane: Lane) -> None:
+        """Read this lane's tickets as they are written, which saves each claim a seek."""
+        self._member.tail(self._member.topics.jobs(self._model, lane), self._keep)
 
     async def fetch(self, spec: wire.Accepted) -> wire.Ticket:
         """Raises `BadTicket`, or `BrokerUnavailable` or `OSError` if a later try may succeed."""
@@ -45,6 +51,8 @@ class Tickets:
     async def _record(self, spec: wire.Accepted) -> bytes:
         topic = self._member.topics.jobs(self._model, spec.lane)
         wanted = (topic, spec.ticket_offset)
+        if wanted in self._ahead:
+            return self._take(wanted)
         async with self._reading:
             if wanted in self._ahead:
                 return self._take(wanted)
@@ -52,12 +60,15 @@ class Tickets:
             if not records:
                 raise BadTicket("The job's ticket is no longer in the log.")
             for record in records[1:]:
-                if (topic, record.offset) not in self._ahead:
-                    self._ahead[topic, record.offset] = record.value
-                    self._ahead_bytes += len(record.value)
-            while len(self._ahead) > _CACHED_RECORDS or self._ahead_bytes > _CACHED_BYTES:
-                self._take(next(iter(self._ahead)))
+                self._keep(record)
             return records[0].value
+
+    def _keep(self, record: Record) -> None:
+        if (record.topic, record.offset) not in self._ahead:
+            self._ahead[record.topic, record.offset] = record.value
+            self._ahead_bytes += len(record.value)
+        while len(self._ahead) > _CACHED_RECORDS or self._ahead_bytes > _CACHED_BYTES:
+            self._take(next(iter(self._ahead)))
 
     def _take(self, key: tuple[str, int]) -> bytes:
         self._ahead_bytes -= len(self._ahead[key])

@@ -56,6 +56,7 @@ class HttpServer(uvicorn.Server):
                 ws="none",
                 log_config=None,
                 access_log=False,
+                proxy_headers=False,
                 # Longer than clients and proxies keep an idle connection, so that they close first.
                 timeout_keep_alive=75,
                 timeout_graceful_shutdown=10,

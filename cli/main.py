@@ -1,6 +1,7 @@
 """The `fairlane` command."""
 
 import dataclasses
+import gc
 import logging
 import os
 import sys
@@ -85,6 +86,9 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     async def run() -> None:
         await Process(parts).run(http, engine)
 
+    # What is loaded by now stays for good, and requests leave few cycles behind.
+    gc.freeze()
+    gc.set_threshold(10_000)
     try:
         uvloop.run(run())
     except StartOver as reason:

@@ -119,7 +119,7 @@ class Dispatcher:
             holding, promoted = found
             job = holding.job
             self.backlog.discard(job.id)
-            if not self.fleet.leave_to_peer(job, _sequences(self.held.values()), now):
+            if not self.fleet.leave_to_peer(job, now):
                 self.held[job.id] = holding
                 claims.append(holding)
                 self._spend_aging_credit(holding, promoted)
@@ -145,7 +145,8 @@ class Dispatcher:
         while expired := [job for job in self.backlog.heads() if job.deadline < now]:
             for job in expired:
                 self.backlog.discard(job.id)
-        for place, (job, priority) in enumerate(self._candidates(ledger)):
+        for place, (head, priority) in enumerate(self._candidates(ledger)):
+            job = self._near(head, now)
             # One at a time, so that a crash points at one job.
             if job.is_suspect and any(each.job.is_suspect for each in self.held.values()):
                 continue
@@ -161,6 +162,13 @@ class Dispatcher:
             if self._has_room(holding, ledger, is_first=place == 0):
                 return holding, priority != job.spec.priority
         return None
+
+    def _near(self, head: JobState, now: float) -> JobState:
+        """The head of a flow, or an equal a little behind it that other workers will not want."""
+        flow = head.spec.flow
+        job = self.backlog.at(flow, self.fleet.place_to_take(head, self.backlog.depth(flow), now))
+        equal = job.spec.priority == head.spec.priority and job.deadline >= now
+        return job if equal else head
 
     def _candidates(self, ledger: Ledger) -> list[tuple[JobState, int]]:
         """Each flow's next job, best claim first, with the priority at which it would run."""

@@ -11,6 +11,7 @@ from ..render.model import Model
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError
 from ..schemas.fold import JobState, expiry
+from ..schemas.lanes import Lane
 from ..store.files import FileStore
 from ..store.view import JobView
 from .dispatch import Dispatcher, Holding
@@ -43,6 +44,7 @@ class Worker:
         self._engine = engine
         self._dispatcher = Dispatcher(member.id, member.capacity)
         self._tickets = Tickets(member, model.name, files.read)
+        self._tickets.prefetch(Lane.INTERACTIVE)
         self._publisher = Publisher(member, model.name, self._drop)
         self._offsets = OffsetCommitter(member, model.name, view)
         # A run stays here until the fold shows that the job has ended or is no longer ours.

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import cast
 
 from sortedcontainers import SortedList
 
@@ -76,6 +77,13 @@ class Backlog:
     def heads(self) -> list[JobState]:
         """The next job of each flow."""
         return [self._jobs[next(iter(keys))[-1]] for keys in self._flows.values()]
+
+    def depth(self, flow: Flow) -> int:
+        return len(self._flows[flow])
+
+    def at(self, flow: Flow, place: int) -> JobState:
+        key = cast(Key, self._flows[flow][place])
+        return self._jobs[key[-1]]
 
     def position(self, job: JobState) -> int:
         """An estimate of the job's place in line, from 1, that takes all jobs to be of one size."""
