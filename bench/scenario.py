@@ -24,7 +24,7 @@ class Hardware:
 
     slots: int = 64
     kv_tokens: int = 46_592
-    max_step_tokens: int = 256
+    max_step_tokens: int = 120
     step_s: float = 0.010
     token_s: float = 0.0018
     # From a write to its reading by everyone.

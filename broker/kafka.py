@@ -3,8 +3,8 @@
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from kafka import (
@@ -17,6 +17,7 @@ from kafka.errors import (
     CoordinatorLoadInProgressError,
     CoordinatorNotAvailableError,
     KafkaError,
+    KafkaTimeoutError,
     NoError,
     NotCoordinatorError,
     OffsetOutOfRangeError,
@@ -73,7 +74,8 @@ class KafkaLog:
             self._producer = KafkaProducer(
                 **self._settings,
                 delivery_timeout_ms=_TIMEOUT_MS,
-                max_block_ms=_TIMEOUT_MS,
+                # `send` runs on the event loop. It waits only for a topic that it does not know.
+                max_block_ms=10,
                 batch_size=256 * 1024,
                 allow_auto_create_topics=False,
                 metrics_enabled=False,
@@ -81,8 +83,6 @@ class KafkaLog:
         # It takes no such setting, and would bring a deleted topic back with the wrong config.
         self._admin._manager.cluster.config["allow_auto_create_topics"] = False
         self._pending = PendingWrites()
-        # `send` can block on metadata. One thread keeps that off the caller and keeps the order.
-        self._sender = ThreadPoolExecutor(1, "kafka-send")
         self._seeker: KafkaConsumer | None = None
         self._seeker_lock = threading.Lock()
 
@@ -95,12 +95,12 @@ class KafkaLog:
             self._admin.wait_for_topics(names)
             self._check(topics)
             for name in names:
-                self._producer.partitions_for(name)
+                self._learn_of(name)
 
     def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
         future = self._pending.open(len(value))
         if not future.done():
-            self._sender.submit(self._send, topic, value, key, future, time.monotonic())
+            self._send(topic, value, key, future)
         return future
 
     def reader(self, offsets: dict[str, int]) -> "_KafkaReader":
@@ -175,8 +175,9 @@ class KafkaLog:
         return {partition.topic: mark.offset for partition, mark in marks.items()}
 
     def close(self) -> None:
-        self._sender.shutdown(cancel_futures=True)
-        self._producer.close(timeout=1)
+        # With the broker away, writes are left unsent.
+        with suppress(KafkaTimeoutError):
+            self._producer.close(timeout=1)
         self._admin.close()
         with self._seeker_lock:
             if self._seeker is not None:
@@ -191,21 +192,27 @@ class KafkaLog:
             metrics_enabled=False,
         )
 
-    def _send(
-        self, topic: str, value: bytes, key: bytes | None, future: Future[Position], since: float
-    ) -> None:
+    def _send(self, topic: str, value: bytes, key: bytes | None, future: Future[Position]) -> None:
         def fail(error: BaseException) -> None:
             future.set_exception(BrokerUnavailable(first_line(error)))
 
         try:
-            if time.monotonic() - since > WRITE_TIMEOUT_S:
-                raise TimeoutError("earlier writes are still waiting for the broker")
             sent = self._producer.send(topic, value, key, partition=0)
         except (KafkaError, OSError) as error:
             fail(error)
             return
         sent.add_callback(lambda ack: future.set_result(Position(ack.offset, ack.timestamp / 1000)))
         sent.add_errback(fail)
+
+    def _learn_of(self, topic: str) -> None:
+        deadline = time.monotonic() + WRITE_TIMEOUT_S
+        while True:
+            try:
+                self._producer.partitions_for(topic)
+                return
+            except KafkaTimeoutError:
+                if time.monotonic() > deadline:
+                    raise
 
     def _create(self, topics: list[Topic]) -> None:
         brokers = len(self._admin.describe_cluster()["brokers"])

@@ -67,7 +67,7 @@ class Log(Protocol):
         ...
 
     def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
-        """Appends land in the order of the calls. The future fails with `BrokerUnavailable`.
+        """For a topic that was ensured. Appends land in order, or fail with `BrokerUnavailable`.
 
         Wait for it with a deadline: once one write has expired, kafka-python holds all later ones
         for as long as the broker is away.

@@ -5,8 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Protocol
 
 from pydantic import ValidationError
@@ -15,6 +14,7 @@ from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError, StartOver
 from ..schemas.policy import Policy
 from ..schemas.roster import HEARTBEAT_S, LEASE_S, Roster
+from .follower import follow
 from .log import WRITE_TIMEOUT_S, Log, Position, Record
 from .topics import Topics
 
@@ -174,27 +174,15 @@ class Member:
                 await self._progress.wait()
 
     async def _follow(self, ends: dict[str, int]) -> None:
-        loop = asyncio.get_running_loop()
-        thread = ThreadPoolExecutor(1, "log-read")
-        reader = await loop.run_in_executor(thread, self.log.reader, dict(self._next))
-        try:
+        async with aclosing(follow(self.log, dict(self._next))) as batches:
             while True:
                 if not self.caught_up.is_set() and all(self._next[t] >= ends[t] for t in ends):
                     self.caught_up.set()
-                try:
-                    records = await loop.run_in_executor(thread, reader.poll, 0.5)
-                except BrokerUnavailable as error:
-                    logger.warning("cannot read the log: %s", error)
-                    await asyncio.sleep(1)
-                    continue
-                for record in records:
+                for record in await anext(batches):
                     self._take(record)
                     self._next[record.topic] = record.offset + 1
                 self._progress.set()
                 self._progress.clear()
-        finally:
-            thread.submit(reader.close)
-            thread.shutdown(wait=False)
 
     def _take(self, record: Record) -> None:
         problems: list[wire.Undecodable] = []

@@ -170,7 +170,7 @@ engine_flags = _group(
         default="auto",
     ),
     flag("--max-num-seqs", "Sequences in one step. [CPU: 64, CUDA: 256]", type=_POSITIVE),
-    flag("--max-num-batched-tokens", "Tokens in one step. [CPU: 256, CUDA: 4096]", type=_POSITIVE),
+    flag("--max-num-batched-tokens", "Tokens in one step. [CPU: 120, CUDA: 4096]", type=_POSITIVE),
     flag("--kv-cache-memory-bytes", "The KV cache's size. [CPU: 2 GiB]", type=_POSITIVE),
     flag(
         "--gpu-memory-utilization",

@@ -73,7 +73,8 @@ def build_engine(model: Any, settings: EngineSettings) -> EngineCore:
 
     limits = Limits(
         max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens or (256 if on_cpu else 4096),
+        max_num_batched_tokens=settings.max_num_batched_tokens
+        or max(120 if on_cpu else 4096, max_num_seqs),
         max_model_len=max_model_len,
         kv_tokens=blocks * BLOCK_TOKENS,
         description=f"{model.device}, {str(model.dtype).removeprefix('torch.')}, {runner.name}",

@@ -1,0 +1,51 @@
+"""Brings a log's records to the event loop, from a thread that does nothing but read."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncGenerator
+from contextlib import closing, suppress
+
+from ..schemas.errors import BrokerUnavailable
+from .log import Log, Record
+
+logger = logging.getLogger("fairlane.log")
+
+_BATCHES_AHEAD = 2
+
+
+async def follow(log: Log, offsets: dict[str, int]) -> AsyncGenerator[list[Record]]:
+    loop = asyncio.get_running_loop()
+    batches: asyncio.Queue[list[Record] | Exception] = asyncio.Queue()
+    room, stopped = threading.Semaphore(_BATCHES_AHEAD), threading.Event()
+
+    def hand_over(batch: list[Record] | Exception) -> None:
+        room.acquire()
+        # The loop may have closed.
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(batches.put_nowait, batch)
+
+    def read() -> None:
+        try:
+            with closing(log.reader(offsets)) as reader:
+                while not stopped.is_set():
+                    try:
+                        if records := reader.poll(0.5):
+                            hand_over(records)
+                    except BrokerUnavailable as error:
+                        logger.warning("cannot read the log: %s", error)
+                        stopped.wait(1)
+        except Exception as error:
+            hand_over(error)
+
+    threading.Thread(target=read, name="log-read", daemon=True).start()
+    try:
+        while not isinstance(batch := await batches.get(), Exception):
+            room.release()
+            yield batch
+            # However far behind, heartbeats and requests get their turn.
+            await asyncio.sleep(0)
+        raise batch
+    finally:
+        stopped.set()
+        room.release(_BATCHES_AHEAD)
