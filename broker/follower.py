@@ -13,8 +13,11 @@ logger = logging.getLogger("fairlane.log")
 
 _BATCHES_AHEAD = 2
 
+# However far behind the reader is, heartbeats and requests get a turn this often.
+_TURN_S = 0.02
 
-async def follow(log: Log, offsets: dict[str, int]) -> AsyncGenerator[list[Record]]:
+
+async def follow(log: Log, offsets: dict[str, int]) -> AsyncGenerator[Record]:
     loop = asyncio.get_running_loop()
     batches: asyncio.Queue[list[Record] | Exception] = asyncio.Queue()
     room, stopped = threading.Semaphore(_BATCHES_AHEAD), threading.Event()
@@ -42,9 +45,12 @@ async def follow(log: Log, offsets: dict[str, int]) -> AsyncGenerator[list[Recor
     try:
         while not isinstance(batch := await batches.get(), Exception):
             room.release()
-            yield batch
-            # However far behind, heartbeats and requests get their turn.
-            await asyncio.sleep(0)
+            turn_ends = loop.time() + _TURN_S
+            for record in batch:
+                yield record
+                if loop.time() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = loop.time() + _TURN_S
         raise batch
     finally:
         stopped.set()

@@ -174,13 +174,13 @@ class Member:
                 await self._progress.wait()
 
     async def _follow(self, ends: dict[str, int]) -> None:
-        async with aclosing(follow(self.log, dict(self._next))) as batches:
+        async with aclosing(follow(self.log, dict(self._next))) as records:
             while True:
                 if not self.caught_up.is_set() and all(self._next[t] >= ends[t] for t in ends):
                     self.caught_up.set()
-                for record in await anext(batches):
-                    self._take(record)
-                    self._next[record.topic] = record.offset + 1
+                record = await anext(records)
+                self._take(record)
+                self._next[record.topic] = record.offset + 1
                 self._progress.set()
                 self._progress.clear()
 

@@ -10,8 +10,9 @@ from ..schemas.wire import Capacity
 # How long the preferred worker is given before another takes the job.
 GRACE_S = 0.15
 
-# How long, in the log's time, a preference stands and a claim counts as recent.
-_MEMORY_S = 1.0
+# By the log's clock: how long a preference stands, and how long a claim counts as recent.
+_PREFERENCE_S = 1.0
+_RECENT_S = 2.0
 _MAX_SPREAD = 1024
 
 
@@ -70,10 +71,10 @@ class Fleet:
     def place_to_take(self, head: JobState, depth: int, now: float) -> int:
         """How far down a line to reach, since workers that free a slot together want one head.
 
-        It is a draw from as many places as peers have claimed jobs in the last second. So a slow
-        fleet keeps strict order, and in a quick one a job is passed over for about a second.
+        It is a draw from as many places as peers have claimed jobs lately. So a lone worker
+        keeps strict order, and in a fleet a job is passed over for about `_RECENT_S` on average.
         """
-        while self._peer_claims and self._peer_claims[0] < now - _MEMORY_S:
+        while self._peer_claims and self._peer_claims[0] < now - _RECENT_S:
             self._peer_claims.popleft()
         spread = min(depth, len(self._peer_claims))
         if spread < 2 or head.id in self._preferred:
@@ -113,7 +114,7 @@ class Fleet:
         self._log_time = max(self._log_time, log_time)
         while self._preferred:
             job, _, made_at = next(iter(self._preferred.values()))
-            if made_at >= self._log_time - _MEMORY_S:
+            if made_at >= self._log_time - _PREFERENCE_S:
                 break
             self._forget_preference(job.id)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from ..engine.interface import EngineSettings, Limits, Report, Request
 from ..engine.loop import serve
 from ..engine.scheduler import Scheduler
-from .quick_tokens import CRASH, HANG, PARK, token_at
+from .quick_tokens import CRASH, HANG, token_at
 
 _STEP_S = float(os.environ.get("QUICK_STEP_S", 0.005))
 
@@ -24,8 +24,7 @@ class _Scheduler(Scheduler):
 
     def add(self, request: Request) -> None:
         print(request.id.job, request.id.attempt, file=self._starts)
-        if request.prompt[0] != PARK:
-            super().add(request)
+        super().add(request)
 
 
 class QuickCore:

@@ -2,8 +2,8 @@
 
 import zlib
 
-# A prompt that begins with one of these kills the engine, hangs it, or holds a slot in silence.
-CRASH, HANG, PARK = 666, 667, 668
+# A prompt that begins with one of these kills the engine, or hangs it.
+CRASH, HANG = 666, 667
 
 
 def token_at(prompt: list[int], position: int) -> int:

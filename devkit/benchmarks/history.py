@@ -5,7 +5,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from itertools import islice
 from statistics import mean, median
 from typing import Any
@@ -19,7 +19,6 @@ from ...render.model import load_model
 from ...schemas import wire
 from ...schemas.lanes import Lane
 from ...schemas.policy import OPEN_TENANT
-from ..quick_tokens import PARK
 from .rig import ROUNDS, Cell, Rig, console, get, keep_alive_session, submit
 
 _SIZES = (10_000, 100_000)
@@ -89,9 +88,9 @@ def _start_up_s(cell: Cell, role: str, files: str) -> float:
 
 
 async def _probe(session: aiohttp.ClientSession, url: str) -> dict[str, float]:
-    """The median times of 100 interactive jobs, one after another."""
+    """The median times of 60 interactive jobs, one after another."""
     submits, polls, claims = [], [], []
-    for _ in range(100):
+    for _ in range(60):
         began = time.perf_counter()
         job = await submit(session, url, [1000], 1, lane="interactive")
         submits.append(time.perf_counter() - began)
@@ -111,12 +110,14 @@ async def _fill(rig: Rig, cell: Cell, session: aiohttp.ClientSession, state: str
     async with session.put(f"{api.url}/admin/policy", json={"queue": {"capacity": 10 * size}}):
         pass
     # This holds the only slot against the waiting jobs. An interactive job still gets in.
-    await submit(session, api.url, [PARK], 1, lane="batch")
+    await submit(session, api.url, [1000], 8000, lane="batch")
     events = _ended(rig, size) if state == "ended" else _accepted(rig, size, 64)
-    _write(rig, cell, iter(events), _EVENTS_PER_RECORD)
-    await asyncio.sleep(size / 10_000)
-    await _probe(session, api.url)
-    return api.url
+    _write(rig, cell, events, _EVENTS_PER_RECORD)
+    while True:
+        # A 503 means that the API is still too far behind in the log.
+        with suppress(aiohttp.ClientResponseError):
+            await _probe(session, api.url)
+            return api.url
 
 
 async def history(rig: Rig) -> dict[str, Any]:
@@ -124,7 +125,7 @@ async def history(rig: Rig) -> dict[str, Any]:
     for state in ("ended", "waiting"):
         async with keep_alive_session() as session:
             with ExitStack() as stack:
-                cells = {size: stack.enter_context(Cell(rig, 0)) for size in _SIZES}
+                cells = {size: stack.enter_context(Cell(rig, 0.04)) for size in _SIZES}
                 urls = {n: await _fill(rig, cell, session, state, n) for n, cell in cells.items()}
                 # Time for the last snapshot.
                 await asyncio.sleep(20)
