@@ -13,6 +13,7 @@ from kafka import (
     KafkaProducer,
 )
 from kafka.admin import ConfigResource, ConfigResourceType
+from kafka.cluster import ClusterMetadata
 from kafka.errors import (
     CoordinatorLoadInProgressError,
     CoordinatorNotAvailableError,
@@ -31,6 +32,10 @@ from ..schemas.errors import BrokerUnavailable, FatalError, first_line
 from .kafka_access import KafkaAccess
 from .log import READ_AHEAD_BYTES, WRITE_TIMEOUT_S, Extent, Position, Record, Topic
 from .writes import PendingWrites
+
+# A broker that is asked about a deleted topic would make it again, with the wrong settings. The
+# clients have an option against that, but kafka-python 3.0.13 does not pass it on.
+ClusterMetadata.DEFAULT_CONFIG["allow_auto_create_topics"] = False
 
 _TIMEOUT_MS = int(WRITE_TIMEOUT_S * 1000)
 _MAX_REPLICAS = 3
@@ -77,11 +82,8 @@ class KafkaLog:
                 # `send` runs on the event loop. It waits only for a topic that it does not know.
                 max_block_ms=10,
                 batch_size=256 * 1024,
-                allow_auto_create_topics=False,
                 metrics_enabled=False,
             )
-        # It takes no such setting, and would bring a deleted topic back with the wrong config.
-        self._admin._manager.cluster.config["allow_auto_create_topics"] = False
         self._pending = PendingWrites()
         self._seeker: KafkaConsumer | None = None
         self._seeker_lock = threading.Lock()
@@ -188,7 +190,6 @@ class KafkaLog:
             **self._settings,
             **settings,
             enable_auto_commit=False,
-            allow_auto_create_topics=False,
             metrics_enabled=False,
         )
 

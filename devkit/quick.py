@@ -12,7 +12,7 @@ def _switch_fencing_off() -> None:
     is_valid = fold._is_valid
 
     def trusting(job: fold.JobState, event: wire.Event, at: float) -> bool:
-        return isinstance(event, wire.Output) or is_valid(job, event, at)
+        return isinstance(event, wire.Output | wire.Completed) or is_valid(job, event, at)
 
     fold._is_valid = trusting
 

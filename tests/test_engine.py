@@ -118,7 +118,7 @@ def test_the_kernels_match_transformers_logits_at_every_vector_width(monkeypatch
     if narrow:
         model = model.bfloat16().float()
     monkeypatch.setattr(loader, "load_kernels", lambda: load_kernels(target))
-    engine = engine_for(model)
+    engine = engine_for(model, max_num_batched_tokens=256)
     assert "native" in engine.runner.name
     for length in (*range(1, 15), 25, 200):
         prompt = random.Random(length).choices(range(200), k=length)
@@ -141,16 +141,19 @@ def test_the_default_model_equals_generate():
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = ["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 9]
-    requests = [request(n, tokenizer.encode(text), 24, at=n) for n, text in enumerate(texts)]
+    # Each is more urgent than the last, and the third must take the others' memory.
+    requests = [
+        request(n, tokenizer.encode(t), 24, priority=10 - 5 * n) for n, t in enumerate(texts)
+    ]
     settings = EngineSettings(
         str(folder),
         device="cpu",
         max_model_len=96,
         max_num_batched_tokens=20,
-        kv_cache_memory_bytes=112 * 46080,
+        kv_cache_memory_bytes=96 * 46080,
     )
     engine = loader.load_engine(settings)
-    for each, tokens in zip(requests, run(engine, requests), strict=True):
+    for each, tokens in zip(requests, run(engine, requests, stagger=7), strict=True):
         assert_greedy(model, each.prompt, tokens)
     assert "native" in engine.runner.name and engine.scheduler.evictions > 0
 

@@ -58,9 +58,9 @@ def test_an_event_that_cannot_be_understood_fails_its_job_alone(on_kafka, kafka)
     spoiled, other = api.submit(), api.submit()
     record = {"v": 1, "events": [{"type": "SECRET", "id": spoiled["id"]}]}
     with closing(KafkaLog(KafkaAccess([kafka.address]))) as log:
-        log.append(
-            Topics(on_kafka.log_flags[-1]).events("tiny"), json.dumps(record).encode()
-        ).result()
+        topics = Topics(on_kafka.log_flags[-1])
+        log.ensure(topics.needed_for(["tiny"]))
+        log.append(topics.events("tiny"), json.dumps(record).encode()).result()
     worker = on_kafka.worker()
     error = api.outcome(spoiled)["error"]
     assert error["code"] == "unreadable_event" and "field `type`" in error["message"]

@@ -148,6 +148,7 @@ def test_a_worker_leaves_what_it_cannot_run_and_survives_what_it_cannot_read(on_
     assert api.offer({"prompt": [5] * 100}).json()["error"]["code"] == "context_length_exceeded"
 
     log, topics = KafkaLog(KafkaAccess([kafka.address])), Topics(on_kafka.log_flags[-1])
+    log.ensure(topics.needed_for(["tiny"]))
     for topic in (topics.events("tiny"), topics.jobs("tiny", Lane.STANDARD), topics.heartbeats):
         log.append(topic, json.dumps({"v": "SECRET"}).encode()).result()
     assert api.outcome(api.submit())["status"] == "completed"
