@@ -76,17 +76,22 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         door.require_admin(request)
         return await job_list(service, Selection(error=DEAD_LETTER), after, limit)
 
-    @app.post("/admin/dead-letters/{job_id}/retry", status_code=202, tags=["Operating"])
+    @app.post(
+        "/admin/dead-letters/{job_id}/retry",
+        status_code=202,
+        response_model=Job,
+        tags=["Operating"],
+    )
     async def retry_dead_letter(
-        request: Request, response: Response, job_id: str, key: IdempotencyKey = None
-    ) -> Job:
+        request: Request, job_id: str, key: IdempotencyKey = None
+    ) -> Response:
         """A new job for the same tenant, whose rate limits it does not touch."""
         door.require_admin(request)
         found = await service.find(None, job_id)
         if not Selection(error=DEAD_LETTER).holds(found.job):
             raise Refusal(404, "job_not_found", "That job is not a dead letter.")
         owner = Caller(found.job.spec.tenant, Tenant(), "")
-        return announce(service, await service.retry(owner, found, key), response)
+        return announce(service, await service.retry(owner, found, key))
 
 
 def _parse(data: bytes, content_type: str) -> Policy:

@@ -33,8 +33,14 @@ PageLimit = Annotated[int, Query(ge=1, le=100)]
 def add_job_routes(app: FastAPI, door: Door) -> None:
     service = door.service
 
-    @app.post("/v1/jobs", status_code=202, openapi_extra=takes(JobRequest), tags=["Jobs"])
-    async def submit_job(request: Request, response: Response, key: IdempotencyKey = None) -> Job:
+    @app.post(
+        "/v1/jobs",
+        status_code=202,
+        response_model=Job,
+        openapi_extra=takes(JobRequest),
+        tags=["Jobs"],
+    )
+    async def submit_job(request: Request, key: IdempotencyKey = None) -> Response:
         """Queue a job. The answer comes once the broker has acknowledged it."""
         caller, data = door.caller(request), await door.body(request)
         priority = door.header_priority(request)
@@ -49,7 +55,7 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
             return submission, Idempotency(key, digest)
 
         found = await service.submit(*await service.compute(len(data), parse))
-        return announce(service, found, response)
+        return announce(service, found)
 
     @app.get("/v1/jobs", tags=["Jobs"])
     async def list_jobs(
@@ -65,15 +71,15 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
         selection = Selection(tenant, lane, status, newest_first=order == "desc")
         return await job_list(service, selection, after, limit)
 
-    @app.get("/v1/jobs/{job_id}", tags=["Jobs"])
+    @app.get("/v1/jobs/{job_id}", response_model=Job, tags=["Jobs"])
     async def get_job(
         request: Request, job_id: str, wait: Annotated[float, Query(ge=0, le=MAX_WAIT_S)] = 0
-    ) -> Job:
+    ) -> Response:
         """The job. `wait` holds the request until the job ends or that many seconds pass."""
         found = await service.find(door.caller(request).tenant, job_id)
         if wait and not found.job.ended:
             await until_disconnect(request.receive, service.wait(found, wait))
-        return _public(service, found)
+        return _reply(service, found)
 
     @app.get("/v1/jobs/{job_id}/events", response_class=EventStream, status_code=200, tags=["Jobs"])
     async def stream_job(
@@ -88,26 +94,31 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
             return Response(status_code=204)
         return EventStream(_events(service, found, start), job_headers(found))
 
-    @app.post("/v1/jobs/{job_id}/cancel", tags=["Jobs"])
-    async def cancel_job(request: Request, job_id: str) -> Job:
+    @app.post("/v1/jobs/{job_id}/cancel", response_model=Job, tags=["Jobs"])
+    async def cancel_job(request: Request, job_id: str) -> Response:
         """Safe to repeat. A job that has ended stays as it is."""
         found = await service.find(door.caller(request).tenant, job_id)
         await service.cancel(found)
-        return _public(service, found)
+        return _reply(service, found)
 
-    @app.post("/v1/jobs/{job_id}/retry", status_code=202, tags=["Jobs"])
-    async def retry_job(
-        request: Request, response: Response, job_id: str, key: IdempotencyKey = None
-    ) -> Job:
+    @app.post("/v1/jobs/{job_id}/retry", status_code=202, response_model=Job, tags=["Jobs"])
+    async def retry_job(request: Request, job_id: str, key: IdempotencyKey = None) -> Response:
         """Run a job that has ended again, as a new job with the same prompt, settings and seed."""
         caller = door.caller(request)
         found = await service.find(caller.tenant, job_id)
-        return announce(service, await service.retry(caller, found, key), response)
+        return announce(service, await service.retry(caller, found, key))
 
 
-def announce(service: Service, found: Found, response: Response) -> Job:
-    response.headers.update(job_headers(found) | {"Location": f"/v1/jobs/{found.job.id}"})
-    return _public(service, found)
+def announce(service: Service, found: Found) -> Response:
+    headers = job_headers(found) | {"Location": f"/v1/jobs/{found.job.id}"}
+    return _reply(service, found, 202, headers)
+
+
+def _reply(
+    service: Service, found: Found, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    """Serialised here, since FastAPI would validate the job once more."""
+    return Response(_public(service, found).model_dump_json(), status, headers, "application/json")
 
 
 async def job_list(

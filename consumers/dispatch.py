@@ -1,7 +1,8 @@
 """Decides which waiting jobs a worker claims. Pure: events and the time arrive as arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from ..schemas import wire
 from ..schemas.backlog import Backlog
@@ -146,29 +147,25 @@ class Dispatcher:
             for job in expired:
                 self.backlog.discard(job.id)
         for place, (head, priority) in enumerate(self._candidates(ledger)):
-            job = self._near(head, now)
-            # One at a time, so that a crash points at one job.
-            if job.is_suspect and any(each.job.is_suspect for each in self.held.values()):
-                continue
-            generated = sum(job.positions)
-            holding = Holding(
-                job=job,
-                attempt=job.attempt + 1,
-                standing=Standing(job.spec.flow, priority),
-                progressed_at=now,
-                prefill_left=0 if generated else job.spec.prefill_tokens,
-                generated=generated,
-            )
-            if self._has_room(holding, ledger, is_first=place == 0):
-                return holding, priority != job.spec.priority
+            holding = _holding(head, priority, now)
+            if self._may_take(holding, ledger, is_first=place == 0):
+                if near := self.fleet.pick(self._equals(head, now), now):
+                    other = _holding(near, priority, now)
+                    holding = other if self._may_take(other, ledger, place == 0) else holding
+                return holding, priority != head.spec.priority
         return None
 
-    def _near(self, head: JobState, now: float) -> JobState:
-        """The head of a flow, or an equal a little behind it that other workers will not want."""
-        flow = head.spec.flow
-        job = self.backlog.at(flow, self.fleet.place_to_take(head, self.backlog.depth(flow), now))
-        equal = job.spec.priority == head.spec.priority and job.deadline >= now
-        return job if equal else head
+    def _equals(self, head: JobState, now: float) -> Iterator[JobState]:
+        line = self.backlog.line(head.spec.flow)
+        return takewhile(
+            lambda j: j.spec.priority == head.spec.priority and j.deadline >= now, line
+        )
+
+    def _may_take(self, new: Holding, ledger: Ledger, is_first: bool) -> bool:
+        # One suspect at a time, so that a crash points at one job.
+        if new.job.is_suspect and any(each.job.is_suspect for each in self.held.values()):
+            return False
+        return self._has_room(new, ledger, is_first)
 
     def _candidates(self, ledger: Ledger) -> list[tuple[JobState, int]]:
         """Each flow's next job, best claim first, with the priority at which it would run."""
@@ -215,6 +212,18 @@ class Dispatcher:
             # Capped at one job's earnings, so that calm times bank nothing for an old backlog.
             earned = work * rules.aging_share / (1 - rules.aging_share)
             self._aging_credit = min(self._aging_credit, 0.0) + earned
+
+
+def _holding(job: JobState, priority: int, now: float) -> Holding:
+    generated = sum(job.positions)
+    return Holding(
+        job=job,
+        attempt=job.attempt + 1,
+        standing=Standing(job.spec.flow, priority),
+        progressed_at=now,
+        prefill_left=0 if generated else job.spec.prefill_tokens,
+        generated=generated,
+    )
 
 
 def _charge_ahead(ledger: Ledger, holding: Holding) -> None:

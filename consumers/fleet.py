@@ -2,6 +2,8 @@
 
 import zlib
 from collections import Counter, deque
+from collections.abc import Iterable
+from itertools import islice
 
 from ..schemas.fold import JobState
 from ..schemas.lanes import LANE_ORDER, Lane
@@ -34,7 +36,6 @@ class Fleet:
         self._left_until: dict[str, tuple[JobState, float]] = {}
         self._overdue: set[str] = set()
         self._peer_claims: deque[float] = deque(maxlen=_MAX_SPREAD)
-        self._draws = 0
 
     def observe(self, job: JobState) -> None:
         self._overdue.discard(job.id)
@@ -68,19 +69,23 @@ class Fleet:
             self._overdue.add(job.id)
         return jobs
 
-    def place_to_take(self, head: JobState, depth: int, now: float) -> int:
-        """How far down a line to reach, since workers that free a slot together want one head.
+    def pick(self, line: Iterable[JobState], now: float) -> JobState | None:
+        """Which of a backlog's equal jobs to take, since every worker with room wants its head.
 
-        It is a draw from as many places as peers have claimed jobs lately. So a lone worker
-        keeps strict order, and in a fleet a job is passed over for about `_RECENT_S` on average.
+        The jobs are dealt out by hash, anew every `_RECENT_S`. A worker takes its first among as
+        many as its peers have claimed in that time, so a slow fleet keeps strict order.
         """
         while self._peer_claims and self._peer_claims[0] < now - _RECENT_S:
             self._peer_claims.popleft()
-        spread = min(depth, len(self._peer_claims))
-        if spread < 2 or head.id in self._preferred:
-            return 0
-        self._draws += 1
-        return _mixed(self._own_id, self._draws) % spread
+        rank, deal = sum(peer < self._own_id for peer in self.peers), int(now / _RECENT_S)
+        seen: list[JobState] = []
+        for job in islice(line, len(self._peer_claims)):
+            if job.id in self._preferred and not seen:
+                return None
+            if _mixed(job.id, deal) % (len(self.peers) + 1) == rank:
+                return job
+            seen.append(job)
+        return seen[_mixed(self._own_id, deal) % len(seen)] if seen else None
 
     @property
     def is_waiting(self) -> bool:
@@ -128,6 +133,6 @@ class Fleet:
             del self._load[worker]
 
 
-def _mixed(worker: str, number: int) -> int:
-    # A CRC alone is linear, and would rank the workers in only a few different ways.
-    return zlib.crc32(worker.encode(), number) * 40503 % 65521
+def _mixed(name: str, number: int) -> int:
+    # A CRC alone is linear, and would order the names in only a few different ways.
+    return zlib.crc32(name.encode(), number) * 40503 % 65521

@@ -84,7 +84,8 @@ class Run:
         if not choice.stream.finish_reason:
             choice.token_ids.append(token.token_id)
             choice.text += choice.stream.push(token.token_id, token.finish_reason)
-            if self._watched:
+            # Clients of a stream expect a chunk for each token.
+            if self.job.spec.stream:
                 self._seal(token.id.choice)
         return choice.stream.finish_reason is not None
 

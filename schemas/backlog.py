@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import cast
 
 from sortedcontainers import SortedList
 
@@ -78,12 +77,8 @@ class Backlog:
         """The next job of each flow."""
         return [self._jobs[next(iter(keys))[-1]] for keys in self._flows.values()]
 
-    def depth(self, flow: Flow) -> int:
-        return len(self._flows[flow])
-
-    def at(self, flow: Flow, place: int) -> JobState:
-        key = cast(Key, self._flows[flow][place])
-        return self._jobs[key[-1]]
+    def line(self, flow: Flow) -> Iterator[JobState]:
+        return (self._jobs[key[-1]] for key in self._flows[flow])
 
     def position(self, job: JobState) -> int:
         """An estimate of the job's place in line, from 1, that takes all jobs to be of one size."""

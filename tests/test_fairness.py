@@ -141,6 +141,17 @@ def test_a_burst_is_split_evenly_with_few_races():
     assert simulation.claims_lost == 0
 
 
+def test_a_quick_fleet_seldom_races_for_a_backlog_and_keeps_it_roughly_in_order():
+    simulation = world(workers=8, slots=4)
+    jobs = [simulation.submit(STANDARD, 4, 2 + n % 7) for n in range(4000)]
+    simulation.run(0.01)
+    jobs = [simulation.live[job_id] for job_id in jobs]
+    simulation.run(30)
+    assert not simulation.live and simulation.claims_lost < 0.05 * simulation.claims
+    starts = [job.started_at for job in jobs]
+    assert max(start - min(starts[n:]) for n, start in enumerate(starts)) < 2
+
+
 def test_under_strict_priority_aging_takes_only_its_budget():
     policy = {"queue": {"policy": "priority", "aging_s": 1, "aging_share": 0.1}}
     simulation, rng = world(policy=policy), random.Random(0)

@@ -23,7 +23,7 @@ def test_a_killed_engine_is_restarted_and_its_stream_goes_on(deployment):
     job, events = api.submit(LONG), []
     for event in api.events(job):
         events.append(event)
-        if len(events) == 20:
+        if len(events) == 5:
             psutil.Process(api.server.process.pid).children()[0].kill()
     done = api.outcome(job)
     assert streamed_text(events) == text_of(done) == text_of(api.outcome(api.submit(LONG)))
@@ -94,7 +94,7 @@ def test_a_full_disk_refuses_new_work_and_loses_nothing(deployment):
 
 def test_snapshots_start_new_processes_and_a_view_that_rots_is_rebuilt(on_kafka):
     api = on_kafka.api(role="serve")
-    job = api.outcome(api.submit({"max_tokens": 100, "n": 64}))
+    job = api.outcome(api.submit({"max_tokens": 100, "n": 64, "stream": True}))
     eventually(lambda: list(on_kafka.folder.glob(".fairlane/files/snapshots/*")))
     fresh = on_kafka.api("--data-dir", "fresh", "--files-url", ".fairlane/files")
     assert "from the snapshot" in fresh.server.output and fresh.job(job) == job

@@ -113,7 +113,7 @@ def test_a_rolling_restart_of_every_process_fails_no_job(on_kafka):
 
 def test_a_reader_that_stalls_holds_nobody_up_and_misses_nothing(on_kafka):
     api = on_kafka.api(role="serve")
-    job = api.submit({"max_tokens": 1200, "n": 64})
+    job = api.submit({"max_tokens": 1200, "n": 64, "stream": True})
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         stalled.connect(("127.0.0.1", api.base_url.port))

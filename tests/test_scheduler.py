@@ -172,3 +172,13 @@ def test_any_workload_finishes_within_the_budgets(discipline):
                 break
         assert output == {job.id: job.sampling.max_tokens for job in jobs}, seed
         assert charged == {job.id: len(job.prompt) for job in jobs}, seed
+
+
+def test_with_only_offline_work_wfq_runs_the_very_steps_that_fcfs_does():
+    def steps(discipline):
+        engine = scheduler(slots=64, tokens=120, discipline=discipline)
+        for n in range(64):
+            engine.add(request(n, 128, 64, priority=10, at=n))
+        return list(iter(lambda: step(engine), {}))
+
+    assert steps("wfq") == steps("fcfs")

@@ -128,6 +128,8 @@ async def races(rig: Rig) -> dict[str, Any]:
     """Eight workers of four slots, which together can finish about 45 jobs a second."""
     result, rng = {}, random.Random(1)
     with Cell(rig, 0.02) as cell, closing(rig.log()) as log:
+        # A cold broker's compiler would take one of the cores.
+        _round_trips(log, 5000)
         api = cell.start("api").ready()
         for worker in [cell.start("worker", "--max-num-seqs", 4) for _ in range(8)]:
             worker.ready()
