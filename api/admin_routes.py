@@ -68,10 +68,10 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         await member.set_policy(policy)
         return policy.as_json()
 
-    @app.get("/admin/dead-letters", tags=["Operating"])
+    @app.get("/admin/dead-letters", response_model=JobList, tags=["Operating"])
     async def list_dead_letters(
         request: Request, after: str | None = None, limit: PageLimit = 20
-    ) -> JobList:
+    ) -> Response:
         """Every tenant's jobs that were given up for crashing workers, newest first."""
         door.require_admin(request)
         return await job_list(service, Selection(error=DEAD_LETTER), after, limit)
@@ -91,7 +91,7 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         if not Selection(error=DEAD_LETTER).holds(found.job):
             raise Refusal(404, "job_not_found", "That job is not a dead letter.")
         owner = Caller(found.job.spec.tenant, Tenant(), "")
-        return announce(service, await service.retry(owner, found, key))
+        return await announce(service, await service.retry(owner, found, key))
 
 
 def _parse(data: bytes, content_type: str) -> Policy:

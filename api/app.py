@@ -16,6 +16,8 @@ from .job_routes import add_job_routes
 from .openai_routes import add_openai_routes
 from .openapi import complete_document
 from .outgoing import error_response
+from .response_routes import add_response_routes
+from .token_routes import add_token_routes
 
 
 def create_app(door: Door) -> FastAPI:
@@ -30,7 +32,8 @@ def create_app(door: Door) -> FastAPI:
         },
     )
     # Routes go straight on the app, since an included router is slow to match.
-    for add_routes in (add_openai_routes, add_job_routes, add_admin_routes):
+    groups = (add_openai_routes, add_job_routes, add_response_routes, add_token_routes)
+    for add_routes in (*groups, add_admin_routes):
         add_routes(app, door)
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, StartOver, Exception):

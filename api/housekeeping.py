@@ -27,7 +27,7 @@ async def keep_house(files: FileStore, views: Iterable[JobView]) -> None:
             tasks.create_task(_keep_snapshotting(snapshots, view))
         while True:
             try:
-                for delete in (files.delete_tickets, snapshots.delete):
+                for delete in (files.delete_job_files, snapshots.delete):
                     await asyncio.to_thread(delete, time.time() - JOB_RETENTION_S)
             except OSError as error:
                 logger.warning("cannot delete old files from the file store: %s", error)

@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -10,7 +11,10 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from ..schemas.errors import Refusal, invalid
+from ..schemas.requests import ChatRequest, CompletionRequest, GenerateRequest, GenerationRequest
+from ..schemas.responses import ResponsesRequest
 from ..schemas.validation import describe
+from ..schemas.wire import Route
 from . import priority
 from .auth import Caller, identify
 from .service import Service
@@ -19,6 +23,13 @@ logger = logging.getLogger("fairlane.api")
 
 # Each `{` and `[` becomes a Python object some fifty times its size, all under the GIL.
 _MAX_CONTAINERS = 200_000
+
+REQUEST_TYPES: dict[Route, type[GenerationRequest]] = {
+    Route.CHAT: ChatRequest,
+    Route.COMPLETIONS: CompletionRequest,
+    Route.RESPONSES: ResponsesRequest,
+    Route.GENERATE: GenerateRequest,
+}
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -78,6 +89,15 @@ class Door:
             if len(body) > self.max_body_bytes:
                 raise Refusal(413, "body_too_large", message)
         return bytes(body)
+
+
+def request_id(request: Request) -> str | None:
+    value = request.headers.get("x-request-id", "").strip()
+    if not re.fullmatch(r"[ -~]{0,255}", value):
+        raise invalid(
+            "X-Request-Id", "X-Request-Id must be at most 255 printable ASCII characters."
+        )
+    return value or None
 
 
 def parse_json(data: bytes) -> Any:

@@ -82,7 +82,8 @@ class Intake:
 
     async def _write_ticket(self, order: Order, seat: Seat, job_id: str) -> int:
         rendered = order.rendered
-        ticket = wire.Ticket(wire.VERSION, job_id, rendered.prompts, rendered.sampling, rendered.n)
+        content = (rendered.prompts, rendered.sampling, rendered.n, rendered.shape)
+        ticket = wire.Ticket(wire.VERSION, job_id, *content)
         record = wire.encode(ticket)
         if len(record) > wire.MAX_RECORD_BYTES:
             try:
@@ -93,7 +94,10 @@ class Intake:
                 raise Refusal(503, "file_store_unavailable", message, retry_after_s=5) from error
             record = wire.encode(wire.TicketHeader(wire.VERSION, job_id, name))
         topic = self._member.topics.jobs(order.queue.model.name, seat.lane)
-        return (await self._member.append(topic, record, job_id.encode())).offset
+        offset = (await self._member.append(topic, record, job_id.encode())).offset
+        if rendered.is_shaped:
+            order.queue.tickets.keep(topic, offset, record)
+        return offset
 
     def _accepted(
         self, order: Order, seat: Seat, job_id: str, ticket_offset: int, request_digest: str | None
@@ -122,4 +126,5 @@ class Intake:
             request_digest=request_digest,
             metadata=order.metadata,
             retry_of=order.retry_of,
+            shaped=rendered.is_shaped,
         )

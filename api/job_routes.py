@@ -1,25 +1,36 @@
 """Jobs that outlive their client's connection."""
 
 import dataclasses
-import hashlib
 import re
 from collections.abc import AsyncGenerator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import msgspec
 from fastapi import FastAPI, Header, Query, Request, Response
 
+from ..render.deferred import Writing
+from ..render.reading import Source, files_named
+from ..render.replies import DeltaWriter
 from ..schemas.errors import Refusal, invalid
 from ..schemas.fold import Delta, Status
 from ..schemas.lanes import Lane
 from ..schemas.replies import Job, JobList
-from ..schemas.requests import REQUEST_TYPES, GenerationRequest, JobRequest
+from ..schemas.requests import JobRequest
+from ..schemas.wire import Route
 from ..store.view_file import Selection
-from .incoming import Door, parse_json, validate
+from .incoming import REQUEST_TYPES, Door, parse_json, validate
+from .model_queue import Found
 from .openapi import takes
-from .outgoing import EventStream, data_frame, follow_journal, job_headers, until_disconnect
+from .outgoing import (
+    EventStream,
+    follow_journal,
+    frame,
+    job_headers,
+    json_response,
+    until_disconnect,
+    written,
+)
 from .reports import describe_job
-from .service import Found, Idempotency, Service, Submission
+from .service import Idempotency, Service, Submission
 
 MAX_WAIT_S = 3600
 _LAST_EVENT_ID = "done"
@@ -47,17 +58,14 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
 
         def parse() -> tuple[Submission, Idempotency | None]:
             job = validate(JobRequest, raw := parse_json(data))
-            body: GenerationRequest = validate(REQUEST_TYPES[job.url], job.body, "body")
+            body = validate(REQUEST_TYPES[job.url], job.body, "body")
             submission = Submission(caller, job.url, body, len(data), priority, job)
-            if key is None:
-                return submission, None
-            digest = hashlib.sha256(msgspec.json.encode(raw, order="sorted")).hexdigest()[:32]
-            return submission, Idempotency(key, digest)
+            return submission, Idempotency.of(key, raw) if key else None
 
         found = await service.submit(*await service.compute(len(data), parse))
-        return announce(service, found)
+        return await announce(service, found)
 
-    @app.get("/v1/jobs", tags=["Jobs"])
+    @app.get("/v1/jobs", response_model=JobList, tags=["Jobs"])
     async def list_jobs(
         request: Request,
         status: Status | None = None,
@@ -65,7 +73,7 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
         after: str | None = None,
         limit: PageLimit = 20,
         order: Literal["asc", "desc"] = "desc",
-    ) -> JobList:
+    ) -> Response:
         """The caller's jobs, newest first. For the next page, pass `last_id` as `after`."""
         tenant = door.caller(request).tenant
         selection = Selection(tenant, lane, status, newest_first=order == "desc")
@@ -79,7 +87,7 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
         found = await service.find(door.caller(request).tenant, job_id)
         if wait and not found.job.ended:
             await until_disconnect(request.receive, service.wait(found, wait))
-        return _reply(service, found)
+        return json_response(await _public(service, found))
 
     @app.get("/v1/jobs/{job_id}/events", response_class=EventStream, status_code=200, tags=["Jobs"])
     async def stream_job(
@@ -92,50 +100,51 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
         start = await _resume_point(service, found, last_id)
         if start is None:
             return Response(status_code=204)
-        return EventStream(_events(service, found, start), job_headers(found))
+        source = await service.results.source(found)
+        return EventStream(_events(service, found, source, start), job_headers(found))
 
     @app.post("/v1/jobs/{job_id}/cancel", response_model=Job, tags=["Jobs"])
     async def cancel_job(request: Request, job_id: str) -> Response:
         """Safe to repeat. A job that has ended stays as it is."""
         found = await service.find(door.caller(request).tenant, job_id)
         await service.cancel(found)
-        return _reply(service, found)
+        return json_response(await _public(service, found))
 
     @app.post("/v1/jobs/{job_id}/retry", status_code=202, response_model=Job, tags=["Jobs"])
     async def retry_job(request: Request, job_id: str, key: IdempotencyKey = None) -> Response:
         """Run a job that has ended again, as a new job with the same prompt, settings and seed."""
         caller = door.caller(request)
         found = await service.find(caller.tenant, job_id)
-        return announce(service, await service.retry(caller, found, key))
+        return await announce(service, await service.retry(caller, found, key))
 
 
-def announce(service: Service, found: Found) -> Response:
+async def announce(service: Service, found: Found) -> Response:
     headers = job_headers(found) | {"Location": f"/v1/jobs/{found.job.id}"}
-    return _reply(service, found, 202, headers)
-
-
-def _reply(
-    service: Service, found: Found, status: int = 200, headers: dict[str, str] | None = None
-) -> Response:
-    """Serialised here, since FastAPI would validate the job once more."""
-    return Response(_public(service, found).model_dump_json(), status, headers, "application/json")
+    return json_response(await _public(service, found), 202, headers)
 
 
 async def job_list(
     service: Service, selection: Selection, after: str | None, limit: int
-) -> JobList:
+) -> Response:
     try:
         cursor = (await service.find(selection.tenant, after)).job if after else None
     except Refusal:
         raise invalid("after", "`after` is not the id of a job.") from None
     jobs = service.page(dataclasses.replace(selection, after=cursor), limit + 1)
-    page = [_public(service, found) for found in jobs[:limit]]
-    first_id, last_id = (page[0].id, page[-1].id) if page else (None, None)
-    return JobList(data=page, first_id=first_id, last_id=last_id, has_more=len(jobs) > limit)
+    page = [
+        await _public(service, found, with_result=not files_named(found.job.journal))
+        for found in jobs[:limit]
+    ]
+    first_id, last_id = (page[0]["id"], page[-1]["id"]) if page else (None, None)
+    ends = {"first_id": first_id, "last_id": last_id, "has_more": len(jobs) > limit}
+    return json_response({"object": "list", "data": page, **ends})
 
 
-def _public(service: Service, found: Found) -> Job:
-    return describe_job(found.queue, found.job, service.member.now())
+async def _public(service: Service, found: Found, with_result: bool = True) -> dict[str, Any]:
+    public = describe_job(found.queue, found.job, service.member.now()).model_dump()
+    if with_result and found.job.status is Status.COMPLETED:
+        public["result"] = await service.results.reply(await service.results.source(found))
+    return public
 
 
 async def _resume_point(service: Service, found: Found, last_id: str | None) -> int | None:
@@ -154,18 +163,25 @@ async def _resume_point(service: Service, found: Found, last_id: str | None) -> 
     return index + 1
 
 
-async def _events(service: Service, found: Found, start: int) -> AsyncGenerator[bytes]:
-    def frame(event_id: int | str, name: str, data: object) -> bytes:
-        return f"id: {event_id}\nevent: {name}\n".encode() + data_frame(data)
+async def _events(
+    service: Service, found: Found, source: Source, start: int
+) -> AsyncGenerator[bytes]:
+    writer = DeltaWriter(source)
 
-    def frames(index: int, entry: Status | Delta) -> bytes:
+    def frames(index: int, entry: Status | Delta) -> Writing:
         if isinstance(entry, Status):
-            return frame(index, "status", {"id": found.job.id, "status": entry})
-        delta = {"index": entry.choice, "text": entry.text}
-        return frame(index, "delta", delta) if entry.text else b""
+            name, data = "status", {"id": found.job.id, "status": entry}
+        else:
+            name, data = "delta", writer.event(entry)
+        wanted = data and index >= start
+        return frame(data, f"id: {index}\nevent: {name}\n") if wanted else Writing(b"")
 
-    async for data in follow_journal(service, found, start, frames):
+    # Anything but plain text depends on what came before, so that is read again and not sent.
+    is_plain = not source.ticket and found.job.spec.url is not Route.GENERATE
+    async for data in follow_journal(service, found, source, frames, start if is_plain else 0):
         # One newline only: after an `id:` line, OpenAI's client takes a blank line for an event.
         yield data or b": keep-alive\n"
     if found.job.ended:
-        yield frame(_LAST_EVENT_ID, "done", _public(service, found).model_dump(mode="json"))
+        done = frame(await _public(service, found), f"id: {_LAST_EVENT_ID}\nevent: done\n")
+        async for data in written(done):
+            yield data

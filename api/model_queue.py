@@ -4,11 +4,15 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
 from ..broker.member import Member
+from ..broker.tickets import Tickets
 from ..render.model import Model
+from ..render.prompts import Renderer
+from ..render.settings import Caps
 from ..schemas import wire
 from ..schemas.backlog import Backlog
 from ..schemas.errors import Refusal
@@ -22,8 +26,16 @@ from .meters import Meter
 
 class ModelQueue:
     def __init__(
-        self, member: Member, model: Model, view: JobView, on_end: Callable[[JobState], None]
+        self,
+        member: Member,
+        model: Model,
+        view: JobView,
+        tickets: Tickets,
+        caps: Caps,
+        on_end: Callable[[JobState], None],
     ) -> None:
+        self.tickets = tickets
+        self._caps = caps
         self.model = model
         self.view = view
         self.rules = ShareRules()
@@ -50,6 +62,10 @@ class ModelQueue:
         return min(
             limit, max((each.max_model_len for each in self.workers.values()), default=limit)
         )
+
+    @property
+    def renderer(self) -> Renderer:
+        return Renderer(self.model, self.context, self._caps)
 
     def find(self, job_id: str) -> JobState | None:
         job = self.view.get(job_id)
@@ -116,3 +132,8 @@ class ModelQueue:
             self.waiters[spec.waiter] += (known is None) - job.ended
             if not self.waiters[spec.waiter]:
                 del self.waiters[spec.waiter]
+
+
+class Found(NamedTuple):
+    queue: ModelQueue
+    job: JobState

@@ -7,11 +7,12 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ..schemas.policy import Policy
-from ..schemas.requests import ChatRequest, CompletionRequest, JobRequest
+from ..schemas.requests import DetokenizeRequest, JobRequest, TokenizeRequest
+from .incoming import REQUEST_TYPES
 from .priority import HEADER
 
 _REFERENCE = "#/components/schemas/{model}"
-_BODIES = (ChatRequest, CompletionRequest, JobRequest, Policy)
+_BODIES = (*REQUEST_TYPES.values(), TokenizeRequest, DetokenizeRequest, JobRequest, Policy)
 
 
 def takes(body: type[BaseModel], prioritised: bool = True) -> dict[str, Any]:

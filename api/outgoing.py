@@ -3,21 +3,29 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
 
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from ..render.deferred import Writing, joined, write
+from ..render.reading import Source
 from ..schemas.errors import Refusal
 from ..schemas.fold import Delta, Status
-from ..schemas.wire import encode
-from .service import Found, Service
+from .model_queue import Found
+from .service import Service
 
 KEEP_ALIVE_S = 2.0
 
 # A reader that is far behind gets the journal in pieces of this many entries.
 _ENTRIES_AT_ONCE = 256
+
+# More log probabilities than this are written out on a thread, a chunk at a time.
+_INLINE_VALUES = 2000
+# Only one, since each takes turns at the GIL with the event loop.
+_WRITER = ThreadPoolExecutor(1, "write")
 
 
 def error_response(refusal: Refusal, headers: Mapping[str, str] | None = None) -> JSONResponse:
@@ -29,12 +37,35 @@ def error_response(refusal: Refusal, headers: Mapping[str, str] | None = None) -
     return JSONResponse(refusal.body(), refusal.status, headers)
 
 
-def data_frame(data: object) -> bytes:
-    return b"data: " + encode(data) + b"\n\n"
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    writing = write(value)
+    if writing.values <= _INLINE_VALUES:
+        return Response(b"".join(writing.chunks()), status, headers, "application/json")
+    return StreamingResponse(written(writing), status, headers, "application/json")
+
+
+def frame(data: object, fields: str = "") -> Writing:
+    """One server-sent event. `fields` are the lines that come before its data."""
+    return write(data, fields.encode() + b"data: ", b"\n\n")
+
+
+async def written(writing: Writing) -> AsyncGenerator[bytes]:
+    if writing.values <= _INLINE_VALUES:
+        yield b"".join(writing.chunks()) if writing.arrays else writing.text
+        return
+    chunks, loop = writing.chunks(), asyncio.get_running_loop()
+    while chunk := await loop.run_in_executor(_WRITER, next, chunks, b""):
+        yield chunk
 
 
 async def follow_journal(
-    service: Service, found: Found, start: int, frames: Callable[[int, Status | Delta], bytes]
+    service: Service,
+    found: Found,
+    source: Source,
+    frames: Callable[[int, Status | Delta], Writing],
+    start: int = 0,
 ) -> AsyncGenerator[bytes]:
     """Frames for the journal's entries until the job ends, and `b""` when a keep-alive is due.
 
@@ -47,11 +78,13 @@ async def follow_journal(
         if start >= len(job.journal):
             await queue.changed(job, sent_at + KEEP_ALIVE_S - clock())
         entries = job.journal[start : start + _ENTRIES_AT_ONCE]
-        data = b"".join(frames(index, entry) for index, entry in enumerate(entries, start))
+        await service.results.load(source, entries)
+        writing = joined(frames(index, entry) for index, entry in enumerate(entries, start))
         start += len(entries)
-        if data or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
+        if writing.text or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
+            async for data in written(writing):
+                yield data
             sent_at = clock()
-            yield data
 
 
 async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
@@ -83,8 +116,8 @@ class EventStream(StreamingResponse):
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(frames, headers={**headers, **unbuffered})
-        self._frames = frames
+        self._frames = _with_errors_as_data(frames)
+        super().__init__(self._frames, headers={**headers, **unbuffered})
         self._on_close = on_close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -98,6 +131,15 @@ class EventStream(StreamingResponse):
             self._on_close()
 
 
-def job_headers(found: Found) -> dict[str, str]:
+async def _with_errors_as_data(frames: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+    async with aclosing(frames):
+        try:
+            async for data in frames:
+                yield data
+        except Refusal as refusal:
+            yield frame(refusal.body()).text
+
+
+def job_headers(found: Found, request_id: str | None = None) -> dict[str, str]:
     job = found.job
-    return {"X-Job-Id": job.id, "X-Job-Lane": job.spec.lane, "X-Request-Id": job.id}
+    return {"X-Job-Id": job.id, "X-Job-Lane": job.spec.lane, "X-Request-Id": request_id or job.id}

@@ -29,7 +29,11 @@ def parse_header(value: str, strict: bool) -> int | Literal["ignored"]:
 
 
 def choose_priority(
-    header: int | None, job: JobRequest | None, body: GenerationRequest, tenant: Tenant
+    header: int | None,
+    job: JobRequest | None,
+    body: GenerationRequest,
+    tenant: Tenant,
+    client_waits: bool,
 ) -> int:
     if job and job.lane and job.priority is not None and lane_of(job.priority) is not job.lane:
         message = f"`priority` {job.priority} is in the {lane_of(job.priority)} lane, not `lane`."
@@ -41,7 +45,7 @@ def choose_priority(
         body.priority,
         _TIER_LANES.get(body.service_tier or ""),
         tenant.default_lane,
-        Lane.STANDARD if job else Lane.INTERACTIVE,
+        Lane.INTERACTIVE if client_waits else Lane.STANDARD,
     )
     first = next(source for source in sources if source is not None)
     return cap(USUAL_PRIORITY[first] if isinstance(first, Lane) else first, tenant)

@@ -10,6 +10,7 @@ from .model_queue import ModelQueue
 
 
 def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
+    """Without its result."""
     spec, name = job.spec, queue.model.name
     public = Job(
         id=job.id,
@@ -23,7 +24,7 @@ def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
         finished_at=job.finished_at,
         expires_at=job.deadline,
         attempts=job.attempt,
-        result=replies.reply(job, name) if job.status is Status.COMPLETED else None,
+        result=None,
         usage=Usage(**replies.usage(job)) if job.attempt else None,
         error=JobError(code=job.error.code, message=job.error.message) if job.error else None,
         metadata=spec.metadata,

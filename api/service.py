@@ -7,25 +7,32 @@ import uuid
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
+import msgspec
+
 from ..broker.member import Member
-from ..broker.tickets import BadTicket, Tickets
+from ..broker.tickets import Tickets
 from ..render.model import Model
-from ..render.prompts import Rendered, render
+from ..render.prompts import Rendered, may_block
+from ..render.reading import Source
+from ..render.response_output import history_after, job_id
+from ..render.settings import Caps
 from ..schemas import wire
 from ..schemas.errors import Refusal, invalid
-from ..schemas.fold import JobState
+from ..schemas.fold import Status
 from ..schemas.requests import GenerationRequest, JobRequest
+from ..schemas.responses import ResponsesRequest
 from ..store.files import FileStore
 from ..store.view import JobView
 from ..store.view_file import Selection, age
 from .auth import Caller
 from .housekeeping import keep_house
 from .intake import Intake, Order
-from .model_queue import ModelQueue
+from .model_queue import Found, ModelQueue
 from .priority import cap, choose_priority
+from .results import Results
 from .sweeper import Sweeper
 
 # Smaller bodies are handled on the event loop, which is quicker than a hop to a thread and back.
@@ -41,8 +48,12 @@ class Submission:
     body: GenerationRequest
     body_bytes: int
     header_priority: int | None
-    # Present for /v1/jobs. Without it, a client is waiting for the reply.
+    # Present for /v1/jobs.
     job: JobRequest | None = None
+
+    @property
+    def client_waits(self) -> bool:
+        return not (self.job or (isinstance(self.body, ResponsesRequest) and self.body.background))
 
 
 class Idempotency(NamedTuple):
@@ -50,22 +61,25 @@ class Idempotency(NamedTuple):
     # Of the request, to tell a repeat from another use of the key.
     digest: str
 
-
-class Found(NamedTuple):
-    queue: ModelQueue
-    job: JobState
+    @classmethod
+    def of(cls, key: str, request: object) -> Self:
+        encoded = msgspec.json.encode(request, order="sorted")
+        return cls(key, hashlib.sha256(encoded).hexdigest()[:32])
 
 
 class Service:
     def __init__(
-        self, member: Member, views: list[tuple[Model, JobView]], files: FileStore
+        self, member: Member, views: list[tuple[Model, JobView]], files: FileStore, caps: Caps
     ) -> None:
         self.member = member
         self.queues: dict[str, ModelQueue] = {}
         self.sweeper = Sweeper(member, self.queues.values())
         self._intake = Intake(member, files, self.sweeper)
         for model, view in views:
-            self.queues[model.name] = ModelQueue(member, model, view, self._intake.on_end)
+            tickets = Tickets(member, model.name, files.read, reuse=True)
+            on_end = self._intake.on_end
+            self.queues[model.name] = ModelQueue(member, model, view, tickets, caps, on_end)
+        self.results = Results(files)
         self.started_at = int(time.time())
         self.ready = False
         self.closing = False
@@ -73,6 +87,7 @@ class Service:
         self._files = files
         # Few, since each may hold a large prompt's encoding.
         self._threads = ThreadPoolExecutor(2, "render")
+        self._light_threads = ThreadPoolExecutor(8, "render-light")
         self._submitting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self) -> None:
@@ -87,11 +102,14 @@ class Service:
         for queue in self.queues.values():
             queue.wake()
 
-    async def compute(self, body_bytes: int, work: Callable[[], _Result]) -> _Result:
+    async def compute(
+        self, body_bytes: int, work: Callable[[], _Result], may_block: bool = False
+    ) -> _Result:
         """Run work whose cost grows with the request's size, without stalling other requests."""
-        if body_bytes <= _INLINE_BYTES:
+        if body_bytes <= _INLINE_BYTES and not may_block:
             return work()
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        threads = self._threads if body_bytes > _INLINE_BYTES else self._light_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def queue_for(self, name: str | None) -> ModelQueue:
         if name is None and len(self.queues) == 1:
@@ -106,7 +124,7 @@ class Service:
 
     async def submit(self, submission: Submission, key: Idempotency | None = None) -> Found:
         """Returns once the broker has acknowledged the job."""
-        return await self._place(submission.caller.tenant, key, lambda: self._order(submission))
+        return await self._place(submission.caller.tenant, key, lambda: self.order(submission))
 
     async def retry(self, caller: Caller, found: Found, key: str | None) -> Found:
         """A new job with the same prompt, settings and seed."""
@@ -121,9 +139,22 @@ class Service:
             self.member.require_connection()
             await self.member.catch_up()
             found = self._lookup(job_id)
-        if found is None or tenant not in (None, found.job.spec.tenant):
+        if found is None or found.job.deleted_at or tenant not in (None, found.job.spec.tenant):
             raise Refusal(404, "job_not_found", "There is no such job.")
         return found
+
+    async def find_response(self, tenant: str, response_id: str) -> tuple[Found, Source]:
+        missing = Refusal(404, "response_not_found", "There is no such stored response.")
+        if (name := job_id(response_id)) is None:
+            raise missing
+        try:
+            found = await self.find(tenant, name)
+        except Refusal:
+            raise missing from None
+        source = await self.results.source(found)
+        if not (source.shape.response or {}).get("store"):
+            raise missing
+        return found, source
 
     async def wait(self, found: Found, timeout_s: float) -> None:
         """Until the job ends, the time is up, or the service closes."""
@@ -136,6 +167,11 @@ class Service:
             self.member.require_connection()
             event = wire.Cancelled(found.job.id, "The job was cancelled on request.")
             await self.member.publish(found.queue.model.name, [event])
+
+    async def delete(self, found: Found) -> None:
+        self.member.require_connection()
+        events = [wire.Cancelled(found.job.id, "The job was deleted."), wire.Deleted(found.job.id)]
+        await self.member.publish(found.queue.model.name, [*events])
 
     def page(self, selection: Selection, limit: int) -> list[Found]:
         now = self.member.now()
@@ -169,46 +205,62 @@ class Service:
                 return Found(queue, job)
         return None
 
-    async def _order(self, submission: Submission) -> Order:
+    async def order(self, submission: Submission) -> Order:
+        """Settles the priority, and checks and renders the request. Nothing is written."""
         caller, body, job = submission.caller, submission.body, submission.job
-        queue = self.queue_for(body.model)
-        priority = choose_priority(submission.header_priority, job, body, caller.settings)
-        context = queue.context
+        queue, waits = self.queue_for(body.model), submission.client_waits
+        priority = choose_priority(submission.header_priority, job, body, caller.settings, waits)
+        response = body if isinstance(body, ResponsesRequest) else None
+        history = await self._history(caller.tenant, response and response.previous_response_id)
+        renderer, window_s = queue.renderer, response and response.window_s
         return Order(
             caller=caller,
             queue=queue,
             url=submission.url,
             priority=priority,
             rendered=await self.compute(
-                submission.body_bytes, lambda: render(queue.model, body, context)
+                submission.body_bytes, lambda: renderer.render(body, history), may_block(body)
             ),
-            ttl_s=(job and job.ttl_s) or body.ttl_s,
-            timeout_s=(job and job.timeout_s) or body.timeout_s,
+            ttl_s=(job and job.ttl_s) or body.ttl_s or window_s,
+            timeout_s=(job and job.timeout_s) or body.timeout_s or window_s,
             stream=bool(body.stream),
-            client_waits=job is None,
-            metadata=job.metadata if job else None,
+            client_waits=waits,
+            metadata=job.metadata if job else response.metadata if response else None,
         )
+
+    async def _history(self, tenant: str, previous: str | None) -> list[dict[str, Any]]:
+        field = "previous_response_id"
+        if previous is None:
+            return []
+        try:
+            found, source = await self.find_response(tenant, previous)
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
+            message = f"`{field}` is not the id of a stored response."
+            raise Refusal(400, "previous_response_not_found", message, param=field) from None
+        if not found.job.ended:
+            # The client may have had its reply from a replica that was further on.
+            await self.member.catch_up()
+        if found.job.status is not Status.COMPLETED:
+            raise invalid(field, f"`{field}` names a response that is {found.job.status}.")
+        return await self.compute(0, lambda: history_after(source), may_block=True)
 
     async def _order_again(self, caller: Caller, found: Found) -> Order:
         queue, spec = found.queue, found.job.spec
         if not found.job.ended:
             raise Refusal(409, "job_not_ended", "Only a job that has ended can be retried.")
         self.member.require_connection()
-        try:
-            if spec.fingerprint.tokenizer != queue.model.fingerprint.tokenizer:
-                raise BadTicket("The model's tokenizer has changed since the job was submitted.")
-            ticket = await Tickets(self.member, queue.model.name, self._files.read).fetch(spec)
-        except BadTicket as problem:
-            raise Refusal(409, "bad_ticket", str(problem)) from None
-        except OSError:
-            message = "The prompt could not be read from the file store."
-            raise Refusal(503, "file_store_unavailable", message, retry_after_s=5) from None
+        if spec.fingerprint.tokenizer != queue.model.fingerprint.tokenizer:
+            message = "The model's tokenizer has changed since the job was submitted."
+            raise Refusal(409, "bad_ticket", message)
+        ticket = await self.results.ticket(found)
         return Order(
             caller=caller,
             queue=queue,
             url=spec.url,
             priority=cap(0 if spec.demoted else spec.priority, caller.settings),
-            rendered=Rendered(ticket.prompts, ticket.sampling, ticket.n),
+            rendered=Rendered(ticket.prompts, ticket.sampling, ticket.n, ticket.shape),
             ttl_s=spec.ttl_s,
             timeout_s=spec.timeout_s,
             stream=spec.stream,

@@ -1,4 +1,4 @@
-"""Fetches a job's ticket when it is claimed or retried. Until then the prompt stays in the log."""
+"""Fetches a job's ticket when it is needed. Until then the prompt stays in the log."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +17,12 @@ class BadTicket(Exception):
 
 
 class Tickets:
-    def __init__(self, member: Member, model: str, read_file: Callable[[str], bytes]) -> None:
+    """With `reuse`, a ticket stays in the cache after it is fetched."""
+
+    def __init__(
+        self, member: Member, model: str, read_file: Callable[[str], bytes], reuse: bool = False
+    ) -> None:
+        self._reuse = reuse
         self._member = member
         self._model = model
         self._read_file = read_file
@@ -28,7 +33,7 @@ class Tickets:
 
     def prefetch(self, lane: Lane) -> None:
         """Read this lane's tickets as they are written, which saves each claim a seek."""
-        self._member.tail(self._member.topics.jobs(self._model, lane), self._keep)
+        self._member.tail(self._member.topics.jobs(self._model, lane), self._on_record)
 
     async def fetch(self, spec: wire.Accepted) -> wire.Ticket:
         """Raises `BadTicket`, or `BrokerUnavailable` or `OSError` if a later try may succeed."""
@@ -59,17 +64,23 @@ class Tickets:
             records = await asyncio.to_thread(self._member.log.read_at, *wanted)
             if not records:
                 raise BadTicket("The job's ticket is no longer in the log.")
-            for record in records[1:]:
-                self._keep(record)
+            for record in reversed(records) if self._reuse else records[1:]:
+                self._on_record(record)
             return records[0].value
 
-    def _keep(self, record: Record) -> None:
-        if (record.topic, record.offset) not in self._ahead:
-            self._ahead[record.topic, record.offset] = record.value
-            self._ahead_bytes += len(record.value)
+    def keep(self, topic: str, offset: int, record: bytes) -> None:
+        if (topic, offset) not in self._ahead:
+            self._ahead[topic, offset] = record
+            self._ahead_bytes += len(record)
         while len(self._ahead) > _CACHED_RECORDS or self._ahead_bytes > _CACHED_BYTES:
-            self._take(next(iter(self._ahead)))
+            self._ahead_bytes -= len(self._ahead.pop(next(iter(self._ahead))))
+
+    def _on_record(self, record: Record) -> None:
+        self.keep(record.topic, record.offset, record.value)
 
     def _take(self, key: tuple[str, int]) -> bytes:
-        self._ahead_bytes -= len(self._ahead[key])
-        return self._ahead.pop(key)
+        record = self._ahead.pop(key)
+        self._ahead_bytes -= len(record)
+        if self._reuse:
+            self.keep(*key, record)
+        return record

@@ -26,6 +26,7 @@ from ..engine.client import start_engine
 from ..engine.interface import EngineSettings
 from ..render.hub import locate
 from ..render.model import Model, load_model
+from ..render.settings import Caps
 from ..schemas.errors import BrokerUnavailable, FatalError
 from ..store.files import FileStore
 from ..store.snapshots import Snapshots
@@ -139,7 +140,8 @@ class Process:
         assert listener is not None
         member = self._member("api")
         views = [(model, self._view("api", model)) for model, _ in parts.models]
-        service = Service(member, views, parts.files)
+        caps = Caps(http.max_logprobs, http.max_logprob_values)
+        service = Service(member, views, parts.files, caps)
         self._join(member, {model.name: view for model, view in views})
         may_be_open = listener.is_loopback or http.allow_open
         server = HttpServer(create_app(Door(service, http.max_body_bytes, may_be_open)), listener)
@@ -164,8 +166,8 @@ class Process:
             await member.set_control(_FILES_KEY, marker)
         elif member.control[_FILES_KEY] != marker:
             logger.warning(
-                "this file store is not the one that the deployment began with; a prompt too "
-                "large for a record will fail unless API and workers share one --files-url"
+                "this file store is not the one that the deployment began with; a prompt or "
+                "result too large for a record will fail unless all processes share one --files-url"
             )
 
     def _member(self, role: str) -> Member:

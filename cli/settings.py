@@ -10,6 +10,7 @@ import click
 
 from ..broker.topics import DEFAULT_PREFIX
 from ..schemas.roster import LEASE_S, MIN_LEASE_S
+from ..schemas.scores import MAX_LOGPROB_VALUES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
@@ -47,6 +48,8 @@ class Http:
     port: int
     max_body_bytes: int
     allow_open: bool
+    max_logprobs: int
+    max_logprob_values: int
 
 
 class _Name(click.types.StringParamType):
@@ -154,6 +157,18 @@ http_flags = _group(
         "--max-body-bytes", "The largest request.", type=_POSITIVE, default=DEFAULT_MAX_BODY_BYTES
     ),
     flag("--allow-open", "Listen beyond loopback even with no keys.", is_flag=True),
+    flag(
+        "--max-logprobs",
+        "The most alternatives for one token; -1 is the whole vocabulary.",
+        type=click.IntRange(min=-1),
+        default=-1,
+    ),
+    flag(
+        "--max-logprob-values",
+        "The most log probabilities in one reply.",
+        type=_POSITIVE,
+        default=MAX_LOGPROB_VALUES,
+    ),
 )
 
 engine_flags = _group(

@@ -5,8 +5,11 @@ import logging
 from collections.abc import Callable
 
 from ..broker.member import Member
+from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable
+from ..store.files import FileStore
 from .run import Run
+from .spiller import Spiller
 
 logger = logging.getLogger("fairlane.worker")
 
@@ -16,7 +19,10 @@ _EVERY_S = 0.06
 
 
 class Publisher:
-    def __init__(self, member: Member, model: str, on_lost: Callable[[Run], None]) -> None:
+    def __init__(
+        self, member: Member, model: str, files: FileStore, on_lost: Callable[[Run], None]
+    ) -> None:
+        self._spiller = Spiller(files, self._write)
         self._member = member
         self._model = model
         self._on_lost = on_lost
@@ -33,6 +39,7 @@ class Publisher:
 
     def discard(self, run: Run) -> None:
         self._waiting.pop(run.job.id, None)
+        self._spiller.discard(run)
 
     def end_step(self, now: float) -> None:
         """Output that comes soon after a record waits for the next step's, but not for long."""
@@ -44,12 +51,19 @@ class Publisher:
             self._timer = asyncio.get_running_loop().call_later(_EVERY_S, self._due.set)
 
     async def run(self) -> None:
-        while True:
-            await self._due.wait()
-            self._due.clear()
-            await self.flush()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._spiller.run())
+            while True:
+                await self._due.wait()
+                self._due.clear()
+                await self._flush()
 
-    async def flush(self) -> None:
+    async def finish(self) -> None:
+        """Write all that is left."""
+        await self._flush()
+        await self._spiller.finish()
+
+    async def _flush(self) -> None:
         """One write at a time: output gathers meanwhile, so a slow broker gets larger records."""
         async with self._writing:
             if self._timer:
@@ -57,10 +71,16 @@ class Publisher:
                 self._timer = None
             runs, self._waiting = list(self._waiting.values()), {}
             now = self._written_at = self._member.now()
-            if events := [event for run in runs for event in run.drain(now)]:
-                try:
-                    await self._member.publish(self._model, events)
-                except BrokerUnavailable as error:
-                    logger.warning("%d jobs will resume from the log: %s", len(runs), error)
-                    for run in runs:
-                        self._on_lost(run)
+            drained = {run: run.drain(now) for run in runs}
+            direct = {run: e for run, e in drained.items() if not self._spiller.take(run, e)}
+            await self._write(list(direct), [each for events in direct.values() for each in events])
+
+    async def _write(self, runs: list[Run], events: list[wire.Event]) -> None:
+        if not events:
+            return
+        try:
+            await self._member.publish(self._model, events)
+        except BrokerUnavailable as error:
+            logger.warning("%d jobs will resume from the log: %s", len(runs), error)
+            for run in runs:
+                self._on_lost(run)

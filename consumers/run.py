@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from ..engine.interface import Request, SequenceId, Token
+from ..engine.interface import Request, Scored, SequenceId, Token
 from ..render.text import TextStream
 from ..schemas import wire
 from .dispatch import Holding
@@ -21,6 +21,8 @@ class _Choice:
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     closed: bool = False
+    scores: bytearray = field(default_factory=bytearray)
+    prompt_scores: bytearray = field(default_factory=bytearray)
 
 
 class Run:
@@ -40,6 +42,8 @@ class Run:
         self._watched = watched or self.job.crashes > 0
         self.on_trial = self.job.is_suspect
         self.closed = False
+        # Of log probabilities that were published in records, not files.
+        self.inline_bytes = 0
 
     def begin(self, ticket: wire.Ticket, tokenizer: Tokenizer, max_model_len: int) -> list[Request]:
         """Rebuild each choice from the output so far, and say what is left for the engine."""
@@ -66,6 +70,7 @@ class Run:
                     watched=job.spec.stream,
                     generated=list(folded.token_ids),
                     on_trial=self.on_trial,
+                    draw=index % ticket.n if ticket.sampling.seed_is_given else index,
                 )
             )
         return requests
@@ -77,6 +82,12 @@ class Run:
     @property
     def finished(self) -> bool:
         return all(choice.closed or choice.stream.finish_reason for choice in self._choices)
+
+    def score(self, scored: Scored) -> None:
+        """Call before `take` for the token that was scored."""
+        choice = self._choices[scored.id.choice]
+        if not choice.stream.finish_reason:
+            (choice.prompt_scores if scored.of_prompt else choice.scores).extend(scored.data)
 
     def take(self, token: Token) -> bool:
         """Returns whether the choice is over. After a stop string the engine does not know that."""
@@ -125,7 +136,17 @@ class Run:
         stream = choice.stream
         if not choice.closed and (choice.token_ids or stream.finish_reason):
             content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
-            self._outputs.append(wire.Output(*self._author, index, choice.position, *content))
+            scores = (_emptied(choice.scores), _emptied(choice.prompt_scores))
+            output = wire.Output(*self._author, index, choice.position, *content, *scores)
+            self._outputs.append(output)
             choice.position += len(choice.token_ids)
             choice.token_ids, choice.text = [], ""
             choice.closed = stream.finish_reason is not None
+
+
+def _emptied(rows: bytearray) -> wire.Scores | None:
+    if not rows:
+        return None
+    scores = wire.Scores(bytes(rows))
+    rows.clear()
+    return scores

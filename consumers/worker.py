@@ -45,7 +45,7 @@ class Worker:
         self._dispatcher = Dispatcher(member.id, member.capacity)
         self._tickets = Tickets(member, model.name, files.read)
         self._tickets.prefetch(Lane.INTERACTIVE)
-        self._publisher = Publisher(member, model.name, self._drop)
+        self._publisher = Publisher(member, model.name, files, self._drop)
         self._offsets = OffsetCommitter(member, model.name, view)
         # A run stays here until the fold shows that the job has ended or is no longer ours.
         self._runs: dict[str, Run] = {}
@@ -74,7 +74,7 @@ class Worker:
         for run in self._runs.values():
             self._release(run)
         if self._member.connected:
-            await self._publisher.flush()
+            await self._publisher.finish()
 
     @property
     def _is_open(self) -> bool:
@@ -111,9 +111,11 @@ class Worker:
         for sequence_id, tokens in report.prefilled:
             dispatcher.charge(sequence_id.job, tokens, 0, now)
         stopped: list[SequenceId] = []
+        for scored in report.scored:
+            if run := self._open_run(scored.id):
+                run.score(scored)
         for token in report.tokens:
-            run = self._runs.get(token.id.job)
-            if run is None or run.attempt != token.id.attempt or run.closed:
+            if (run := self._open_run(token.id)) is None:
                 continue
             dispatcher.charge(token.id.job, 0, 1, now)
             if run.take(token):
@@ -124,10 +126,19 @@ class Worker:
                     self._may_claim.set()
             if run.is_due(now):
                 self._publisher.add(run)
+        for sequence_id, problem in report.stuck:
+            if run := self._open_run(sequence_id):
+                run.fail("grammar_failed", f"The output cannot follow its grammar: {problem}.")
+                stopped += run.sequence_ids
+                self._publisher.add(run)
         if stopped:
             self._engine.abort(stopped)
         dispatcher.settle(now, report.unserved)
         self._publisher.end_step(now)
+
+    def _open_run(self, sequence_id: SequenceId) -> Run | None:
+        run = self._runs.get(sequence_id.job)
+        return run if run and run.attempt == sequence_id.attempt and not run.closed else None
 
     async def _keep_claiming(self, tasks: asyncio.TaskGroup) -> None:
         dispatcher, tended_at = self._dispatcher, 0.0

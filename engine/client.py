@@ -46,6 +46,7 @@ class EngineClient:
                 continue
             self._silent_s = 0
             self._open.difference_update(t.id for t in message.tokens if t.finish_reason)
+            self._open.difference_update(each for each, _ in message.stuck)
             yield message
 
     async def restart(self) -> None:

@@ -10,6 +10,7 @@ from .interface import Report
 from .runner import Runner
 from .sampler import sample
 from .scheduler import Scheduler
+from .scoring import StepScores
 
 logger = logging.getLogger("fairlane.engine")
 
@@ -27,6 +28,8 @@ class EngineCore:
         """None if there was nothing to run, or the step was interrupted or too large."""
         chunks = self.scheduler.plan()
         if not chunks:
+            # All that is present waits for a grammar to compile.
+            time.sleep(0.001)
             return None
         yields = self.scheduler.may_interrupt(chunks)
         began = time.perf_counter()
@@ -35,13 +38,17 @@ class EngineCore:
             if logits is None:
                 return None
             sampling = [chunk.sequence for chunk in chunks if chunk.samples]
-            sampled = sample(logits, sampling) if sampling else []
+            scores = StepScores(logits, chunks)
+            sampled = sample(scores.sampling_logits, sampling) if sampling else []
+            scored = scores.finish(sampled)
         except (MemoryError, RuntimeError) as error:
             if not (_is_out_of_memory(error) and (tokens := self.scheduler.shrink(chunks))):
                 raise
             logger.warning("out of memory; steps are cut to %d tokens for now", tokens)
             return None
-        return self.scheduler.record(chunks, sampled, time.perf_counter() - began)
+        report = self.scheduler.record(chunks, sampled, time.perf_counter() - began)
+        report.scored.extend(scored)
+        return report
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -56,12 +56,22 @@ class Request:
     generated: list[int] = field(default_factory=list)
     # Suspected of crashing engines. Nothing else runs until it has produced a token.
     on_trial: bool = False
+    # Which of the seed's streams of random draws to use.
+    draw: int = 0
 
 
 class Token(NamedTuple):
     id: SequenceId
     token_id: int
     finish_reason: Literal["stop", "length"] | None
+
+
+class Scored(NamedTuple):
+    """Rows of log probabilities: for the prompt's next tokens, or for this step's new one."""
+
+    id: SequenceId
+    of_prompt: bool
+    data: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +83,9 @@ class Report:
     prefilled: list[tuple[SequenceId, int]]
     # Flows that had more to run than the step took.
     unserved: set[Flow]
+    scored: list[Scored] = field(default_factory=list)
+    # Sequences that were given up because of their grammar, and why.
+    stuck: list[tuple[SequenceId, str]] = field(default_factory=list)
 
 
 class EngineCrashed(Exception):

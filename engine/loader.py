@@ -12,6 +12,7 @@ from .blocks import BLOCK_TOKENS, blocks_for
 from .core import EngineCore
 from .cpu import runner as native
 from .cpu.library import Unavailable, load_kernels
+from .guide import Guides
 from .interface import EngineSettings, Limits
 from .runner import Runner
 from .scheduler import Scheduler
@@ -79,7 +80,8 @@ def build_engine(model: Any, settings: EngineSettings) -> EngineCore:
         kv_tokens=blocks * BLOCK_TOKENS,
         description=f"{model.device}, {str(model.dtype).removeprefix('torch.')}, {runner.name}",
     )
-    return EngineCore(Scheduler(limits, solo_step_s), runner)
+    guides = Guides(settings.model_folder, model.config.vocab_size)
+    return EngineCore(Scheduler(limits, solo_step_s, guides), runner)
 
 
 def _device(name: str) -> torch.device:

@@ -93,12 +93,12 @@ def plan_step(
         before = planned.get(sequence, 0)
         placed = before or (len(planned) < budget.sequences and find_memory(sequence, planned))
         if placed:
-            after = planned[sequence] = min(sequence.pending, before + room)
+            after = planned[sequence] = min(sequence.stride, before + room)
             total += after - before
             prefill_left -= 0 if sequence.decoding else after - before
             unpaid = sequence.unpaid(after) - sequence.unpaid(before)
             ledger.charge(sequence.request.standing.flow, unpaid, after == sequence.pending)
-        if not placed or planned[sequence] == sequence.pending:
+        if not placed or planned[sequence] == sequence.stride:
             line.drop(sequence)
             if not line:
                 lines.remove(line)

@@ -17,7 +17,7 @@ class Runner(Protocol):
         ...
 
     def forward(self, chunks: list[Chunk], interrupt: ctypes.c_int) -> Tensor | None:
-        """fp32 logits, a row for each chunk that samples.
+        """fp32 logits, for each chunk's scored positions and then, if it samples, its last.
 
         Gives up and returns None if another thread sets `interrupt`, which is read between layers.
         """
@@ -31,10 +31,11 @@ class PackedBatch:
         self.token_ids: list[int] = []
         self.positions: list[int] = []
         self.first_rows: list[int] = []
-        self.sample_rows: list[int] = []
+        self.logit_rows: list[int] = []
         for chunk in chunks:
-            self.first_rows.append(len(self.token_ids))
+            self.first_rows.append(first := len(self.token_ids))
+            self.logit_rows += (first + at - chunk.start for at in chunk.scored_positions)
             self.token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
             self.positions += range(chunk.start, chunk.end)
             if chunk.samples:
-                self.sample_rows.append(len(self.token_ids) - 1)
+                self.logit_rows.append(len(self.token_ids) - 1)

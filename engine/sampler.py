@@ -59,6 +59,30 @@ def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
         )
     if sequence.generated < sampling.min_tokens and sampling.ending_token_ids:
         logits[row, list(sampling.ending_token_ids)] = -torch.inf
+    if sampling.allowed_token_ids:
+        allowed = list(sampling.allowed_token_ids)
+        kept = logits[row, allowed]
+        logits[row] = -torch.inf
+        logits[row, allowed] = kept
+    if sampling.bad_token_runs:
+        logits[row, _bad_endings(sequence)] = -torch.inf
+    if sequence.guide and (mask := sequence.guide.allowed()):
+        ruled_out = torch.frombuffer(bytearray(mask), dtype=torch.uint8)[: logits.shape[1]] == 0
+        ruled_out[list(sampling.eos_token_ids)] = not mask[-1]
+        if ruled_out.all():
+            sequence.guide.problem = "it allows no token of this model"
+        else:
+            logits[row].masked_fill_(ruled_out.to(logits.device), -torch.inf)
+
+
+def _bad_endings(sequence: Sequence) -> list[int]:
+    """The tokens that would complete a forbidden run."""
+    tokens = sequence.token_ids
+    return [
+        last
+        for *lead, last in sequence.request.sampling.bad_token_runs
+        if len(lead) <= sequence.generated and tokens[len(tokens) - len(lead) :] == lead
+    ]
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
@@ -100,5 +124,5 @@ def _floor(probs: Tensor, settings: list[Sampling], shortlist: int = _SHORTLIST)
 def _uniform(sequence: Sequence) -> float:
     """In (0, 1], and exact in fp32. Zero would pick the first token even if it was ruled out."""
     request = sequence.request
-    key = struct.pack("<qII", request.sampling.seed, request.id.choice, sequence.generated)
+    key = struct.pack("<qII", request.sampling.seed, request.draw, sequence.generated)
     return (int.from_bytes(hashlib.blake2b(key, digest_size=3).digest()) + 1) / 2**24

@@ -1,9 +1,10 @@
 """Holds the sequences and their memory from step to step. Does no tensor work."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from ..schemas.share import Flow, Ledger
 from .blocks import BLOCK_TOKENS, BlockPool
+from .guide import Guide
 from .interface import Limits, Report, Request, SequenceId, Token
 from .pacer import Pacer
 from .planner import Budget, plan_step
@@ -16,7 +17,10 @@ _REGROW_AFTER_STEPS = 1000
 class Scheduler:
     """A sequence that loses its slot keeps its memory; one that loses its memory, its tokens."""
 
-    def __init__(self, limits: Limits, solo_step_s: float) -> None:
+    def __init__(
+        self, limits: Limits, solo_step_s: float, guides: Callable[[Request], Guide] | None = None
+    ) -> None:
+        self._guides = guides
         self.limits = limits
         self.sequences: dict[SequenceId, Sequence] = {}
         self.pool = BlockPool(limits.kv_tokens // BLOCK_TOKENS)
@@ -35,7 +39,8 @@ class Scheduler:
         return self._on_trial[0].request.id.job if self._on_trial else None
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request)
+        guide = self._guides(request) if self._guides and request.sampling.grammar else None
+        sequence = Sequence(request, guide)
         assert 0 < len(sequence.token_ids) < self.limits.max_model_len
         self.sequences[request.id] = sequence
         if request.on_trial:
@@ -50,7 +55,9 @@ class Scheduler:
     def plan(self) -> list[Chunk]:
         """The next step. It need not be run: only `record` moves sequences on."""
         budget = Budget(self.limits.max_num_seqs, self._step_tokens, self._pacer.tokens)
-        while runnable := self._on_trial or self.sequences.values():
+        present = self._on_trial or self.sequences.values()
+        runnable = [each for each in present if each.guide is None or each.guide.ready]
+        while runnable:
             self._admitting = True
             if chunks := plan_step(runnable, self.ledger, budget, self._find_memory):
                 return chunks
@@ -93,8 +100,14 @@ class Scheduler:
                 report.prefilled.append((sequence.request.id, unpaid))
             sequence.computed += tokens
             self.ledger.charge(sequence.request.standing.flow, unpaid, sequence in satisfied)
-            if sequence in satisfied:
-                report.tokens.append(self._append(sequence, next(new_tokens)))
+            if sequence not in satisfied:
+                continue
+            token_id = next(new_tokens)
+            if sequence.guide and sequence.guide.problem:
+                self.abort(sequence.request.id)
+                report.stuck.append((sequence.request.id, sequence.guide.problem))
+            else:
+                report.tokens.append(self._append(sequence, token_id))
         self.ledger.settle(unserved | self.queued, seconds)
         return report
 
@@ -109,6 +122,8 @@ class Scheduler:
         ):
             reason = "length"
         else:
+            if sequence.guide:
+                sequence.guide.advance(token_id)
             return Token(request.id, token_id, None)
         self.abort(request.id)
         return Token(request.id, token_id, reason)

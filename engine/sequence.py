@@ -3,13 +3,18 @@
 from typing import NamedTuple
 
 from ..schemas.lanes import Lane
+from .guide import Guide
 from .interface import Request
+
+# Ranking is slow, so a step reports about this many log probabilities for one prompt at most.
+_SCORES_PER_STEP = 200_000
 
 
 class Sequence:
-    __slots__ = ("blocks", "computed", "prefilled", "request", "token_ids", "urgent")
+    __slots__ = ("blocks", "computed", "guide", "prefilled", "request", "token_ids", "urgent")
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, guide: Guide | None = None) -> None:
+        self.guide = guide
         self.request = request
         self.urgent = request.standing.flow.lane is Lane.INTERACTIVE
         self.token_ids = request.prompt + request.generated
@@ -22,6 +27,14 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def stride(self) -> int:
+        """The most tokens that one step may compute."""
+        width = self.request.sampling.prompt_logprobs
+        if not width or self.generated:
+            return self.pending
+        return min(self.pending, 1 + _SCORES_PER_STEP // width)
 
     @property
     def generated(self) -> int:
@@ -53,3 +66,12 @@ class Chunk(NamedTuple):
     @property
     def samples(self) -> bool:
         return self.tokens == self.sequence.pending
+
+    @property
+    def scored_positions(self) -> range:
+        """The positions whose logits score the prompt's next token. None comes up twice."""
+        sequence = self.sequence
+        if sequence.request.sampling.prompt_logprobs is None:
+            return range(0)
+        last = len(sequence.request.prompt) - 1
+        return range(max(self.start, sequence.prefilled), min(self.end, last))

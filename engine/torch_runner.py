@@ -56,7 +56,7 @@ class TorchRunner:
             output = self._model(
                 input_ids=torch.tensor([batch.token_ids], device=device),
                 position_ids=torch.tensor([batch.positions], device=device),
-                logits_to_keep=torch.tensor(batch.sample_rows, dtype=torch.long, device=device),
+                logits_to_keep=torch.tensor(batch.logit_rows, dtype=torch.long, device=device),
                 use_cache=False,
                 fairlane_attend=attend,
             )

@@ -11,7 +11,9 @@ from tokenizers import Tokenizer
 
 from ..schemas.errors import FatalError, first_line
 from ..schemas.wire import Fingerprint
+from .grammar_check import GrammarCheck
 from .hub import weight_files
+from .spelling import Spelling
 from .template import ChatTemplate
 
 _WEIGHT_SAMPLES = 64
@@ -29,6 +31,8 @@ class Model:
     eos_token_ids: tuple[int, ...]
     # The model's generation_config.json.
     defaults: dict[str, Any]
+    spelling: Spelling
+    grammar_check: GrammarCheck
 
 
 def load_model(folder: Path, name: str, max_model_len: int | None = None) -> Model:
@@ -77,6 +81,8 @@ def load_model(folder: Path, name: str, max_model_len: int | None = None) -> Mod
         max_model_len=max_model_len,
         eos_token_ids=tuple(sorted(n for n in eos if n is not None and 0 <= n < vocab_size)),
         defaults=defaults,
+        spelling=Spelling(tokenizer),
+        grammar_check=GrammarCheck(folder / "tokenizer.json", vocab_size),
     )
 
 

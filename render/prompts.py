@@ -1,51 +1,34 @@
-"""A request becomes token ids and sampling settings. All checks against the model happen here."""
+"""A request becomes token ids and sampling settings. Every route's request comes through here."""
 
-import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
+
+from msgspec import structs
 
 from ..schemas.errors import Refusal, invalid
 from ..schemas.requests import (
     MAX_CHOICES,
     ChatRequest,
     CompletionRequest,
+    GenerateRequest,
     GenerationRequest,
-    Message,
+    SamplingParams,
+    TextRequest,
 )
+from ..schemas.responses import ResponsesRequest
 from ..schemas.sampling import Sampling
+from ..schemas.wire import Shape
+from . import response_input
+from .conversation import chat_text
+from .grammars import Constraint, constraint_of
 from .model import Model
+from .settings import Caps, Wish, Wishes, resolve
+from .tokens import TooLong, check_ids, decode, encode, encode_end
+from .tools import plan_tools
+from .unsupported import refuse_unsupported
 
 _COMPLETION_MAX_TOKENS = 16
-
-# The tokenizer needs some hundred bytes for each character, so long texts are sized up in slices.
-_SLICE_CHARS = 65_536
-
-# Fields of OpenAI's and vLLM's that would change the answer, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "continue_final_message": (False,),
-    "documents": ([],),
-    "echo": (False,),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "logprobs": (False,),
-    "modalities": (["text"],),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "return_token_ids": (False,),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,147 +36,192 @@ class Rendered:
     prompts: list[list[int]]
     sampling: Sampling
     n: int
+    shape: Shape = field(default_factory=Shape)
+    # What `sampling.grammar` was made from.
+    constraint: Constraint | None = None
+
+    @property
+    def is_shaped(self) -> bool:
+        return self.shape != Shape() or self.sampling.logprobs is not None
 
 
-def render(model: Model, request: GenerationRequest, context: int) -> Rendered:
-    """Blocks for as long as the text takes, but lets other threads run while it tokenizes."""
-    _refuse_unsupported(request)
-    if isinstance(request, ChatRequest):
-        field, inputs = "messages", [_chat_text(model, request)]
-        add_special = bool(request.add_special_tokens)
-    else:
-        assert isinstance(request, CompletionRequest)
-        field, inputs = "prompt", _prompt_list(request)
+def may_block(request: GenerationRequest) -> bool:
+    """Whether rendering can be slow even though the request is small."""
+    params = request.sampling_params if isinstance(request, GenerateRequest) else request
+    fields = ("structured_outputs", "response_format", "tools", "text", "previous_response_id")
+    return any(params.__dict__.get(name) for name in fields)
+
+
+@dataclass(frozen=True, slots=True)
+class Renderer:
+    """Its methods block for as long as the text and the grammar take, but release the GIL."""
+
+    model: Model
+    context: int
+    caps: Caps = field(default_factory=Caps)
+
+    def render(
+        self, request: GenerationRequest, history: Sequence[dict[str, Any]] = ()
+    ) -> Rendered:
+        """`history` holds the items of the response that a Responses request follows."""
+        refuse_unsupported(request)
+        match request:
+            case ChatRequest():
+                return self._chat(request)
+            case CompletionRequest():
+                return self._completion(request)
+            case ResponsesRequest():
+                return self._response(request, history)
+            case _:
+                assert isinstance(request, GenerateRequest)
+                return self._generate(request)
+
+    def _chat(self, request: ChatRequest) -> Rendered:
+        model = self.model
+        tools = None if request.tool_choice == "none" else request.tools
+        text = chat_text(model, request.messages, request, tools)
+        plan = plan_tools(model, request, constraint_of(request))
+        limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+        wishes = Wishes(
+            max_tokens=Wish(limit, getattr(request, limit)),
+            default_max_tokens=model.defaults.get("max_new_tokens"),
+            logprobs=Wish(
+                "top_logprobs", (request.top_logprobs or 0) if request.logprobs else None
+            ),
+            prompt_logprobs=Wish("prompt_logprobs", request.prompt_logprobs),
+            defaults=model.defaults,
+            constraint=plan.constraint,
+            keeps_special_tokens=plan.keeps_special_tokens,
+        )
+        prompt, _ = self._prompt(
+            request, "messages", text, bool(request.add_special_tokens), wishes
+        )
+        return self._finish(request, request, wishes, [prompt], Shape(tools=plan.use))
+
+    def _completion(self, request: CompletionRequest) -> Rendered:
+        given = request.prompt
+        single = isinstance(given, str) or not given or isinstance(given[0], int)
+        inputs = cast(list[str | list[int]], [given] if single else given)
+        if (request.n or 1) * len(inputs) > MAX_CHOICES:
+            raise invalid("n", f"`n` times the number of prompts must be at most {MAX_CHOICES}.")
+        # The prompt is scored in the steps that lead to a first token, so one is made and hidden.
+        prompt_only = bool(request.echo) and request.max_tokens == 0
+        scoring = [Wish("prompt_logprobs", request.prompt_logprobs)]
+        scoring += [Wish("logprobs", request.logprobs)] if request.echo else []
+        wishes = Wishes(
+            max_tokens=Wish("max_tokens", 1 if prompt_only else request.max_tokens),
+            default_max_tokens=_COMPLETION_MAX_TOKENS,
+            logprobs=Wish("logprobs", request.logprobs),
+            prompt_logprobs=max(scoring, key=_breadth),
+            defaults=self.model.defaults,
+            constraint=constraint_of(request),
+        )
         add_special = request.add_special_tokens is not False
-    n = request.n or 1
-    if n * len(inputs) > MAX_CHOICES:
-        raise invalid("n", f"`n` times the number of prompts must be at most {MAX_CHOICES}.")
+        prompts = [self._prompt(request, "prompt", each, add_special, wishes) for each in inputs]
+        echo = None
+        if request.echo:
+            echo = tuple(
+                "" if request.return_token_ids else text or decode(self.model, ids)
+                for ids, text in prompts
+            )
+        shape = Shape(echo=echo, prompt_only=prompt_only)
+        return self._finish(request, request, wishes, [ids for ids, _ in prompts], shape)
 
-    prompts: list[list[int]] = []
-    for each in inputs:
-        ids = _encode(model, each, add_special, field, context) if isinstance(each, str) else each
+    def _response(self, request: ResponsesRequest, history: Sequence[dict[str, Any]]) -> Rendered:
+        items = response_input.items_of(request, history)
+        with response_input.own_field_names():
+            rendered = self._chat(response_input.as_chat(request, items))
+        settings = response_input.repeated_settings(request, rendered.sampling)
+        shape = structs.replace(rendered.shape, response=settings, items=items)
+        return replace(rendered, shape=shape)
+
+    def _generate(self, request: GenerateRequest) -> Rendered:
+        params = request.sampling_params
+        refuse_unsupported(params)
+        wishes = Wishes(
+            max_tokens=Wish("max_tokens", params.max_tokens),
+            default_max_tokens=None,
+            logprobs=Wish("logprobs", params.logprobs),
+            prompt_logprobs=Wish("prompt_logprobs", params.prompt_logprobs),
+            # Rendering has applied the model's, and leaves out what equals the engine's.
+            defaults={},
+            constraint=constraint_of(params),
+        )
+        prompts = [self._checked("token_ids", request.token_ids)]
+        shape = Shape(with_text=request.output_mode == "text")
+        return self._finish(request, params, wishes, prompts, shape)
+
+    def _finish(
+        self,
+        request: GenerationRequest,
+        params: SamplingParams,
+        wishes: Wishes,
+        prompts: list[list[int]],
+        shape: Shape,
+    ) -> Rendered:
+        if request.stream and params.prompt_logprobs:
+            message = "`prompt_logprobs` are not available when `stream=True`."
+            raise invalid("prompt_logprobs", f"{message} (parameter=prompt_logprobs)")
+        lengths = list(map(len, prompts))
+        sampling = resolve(self.model, params, wishes, lengths, self.context, self.caps)
+        is_text = isinstance(request, TextRequest)
+        shown = params.prompt_logprobs
+        shape = structs.replace(
+            shape,
+            request_id=request.request_id,
+            service_tier=request.service_tier,
+            prompt_logprobs=self.model.vocab_size if shown == -1 else shown,
+            token_ids=bool(is_text and request.return_token_ids),
+            tokens_as_ids=bool(is_text and request.return_tokens_as_token_ids),
+        )
+        return Rendered(prompts, sampling, params.n or 1, shape, wishes.constraint)
+
+    def _prompt(
+        self,
+        request: TextRequest,
+        name: str,
+        given: str | list[int],
+        add_special: bool,
+        wishes: Wishes,
+    ) -> tuple[list[int], str | None]:
+        """The token ids, and the caller's text if they stand for all of it."""
+        context, keep = self.context, request.truncate_prompt_tokens
+        if keep is not None and not (keep == -1 or 0 < keep <= context):
+            message = f"`truncate_prompt_tokens` must be -1, or from 1 to the context of {context}."
+            raise invalid("truncate_prompt_tokens", message)
+        if isinstance(given, list):
+            ids = given
+        elif keep:
+            ids = encode_end(self.model, given, add_special, context + 1)
+        else:
+            try:
+                ids = encode(self.model, given, add_special, context)
+            except TooLong as error:
+                raise self._too_long(name, f"about {error.about}") from None
+        if keep == -1:
+            room = wishes.max_tokens.value or min(
+                wishes.default_max_tokens or context, context // 8
+            )
+            keep = max(1, context - max(1, room))
+        if keep and len(ids) > keep:
+            return self._checked(name, ids[-keep:]), None
+        return self._checked(name, ids), given if isinstance(given, str) else None
+
+    def _checked(self, name: str, ids: list[int]) -> list[int]:
         if not ids:
-            raise invalid(field, f"`{field}` is empty.")
-        if len(ids) >= context:
-            raise _too_long(field, str(len(ids)), context)
-        _check_ids(model, field, ids)
-        prompts.append(ids)
-    room = context - min(map(len, prompts))
-    return Rendered(prompts, _sampling(model, request, room, context), n)
+            raise invalid(name, f"`{name}` is empty.")
+        if len(ids) >= self.context:
+            raise self._too_long(name, str(len(ids)))
+        check_ids(self.model, name, ids)
+        return ids
+
+    def _too_long(self, name: str, tokens: str) -> Refusal:
+        message = (
+            f"The model's context is {self.context} tokens, but `{name}` has {tokens} tokens, "
+            "which leaves no room for an answer."
+        )
+        return Refusal(400, "context_length_exceeded", message, param=name)
 
 
-def _refuse_unsupported(request: GenerationRequest) -> None:
-    for field, value in (request.model_extra or {}).items():
-        if field in _UNSUPPORTED and value is not None:
-            # By type too, since `logprobs: 0` asks for something and `false` does not.
-            harmless = ((type(each), each) for each in _UNSUPPORTED[field])
-            if (type(value), value) not in harmless:
-                message = f"`{field}` is not supported."
-                raise Refusal(400, "unsupported_parameter", message, param=field)
-
-
-def _chat_text(model: Model, request: ChatRequest) -> str:
-    if model.template is None:
-        raise invalid("messages", f"{model.name} has no chat template; use /v1/completions.")
-    return model.template.render(
-        [_message(index, message) for index, message in enumerate(request.messages)],
-        request.add_generation_prompt is not False,
-        request.chat_template_kwargs or {},
-    )
-
-
-def _message(index: int, message: Message) -> dict[str, Any]:
-    content = message.content
-    if content is None and message.role != "assistant":
-        field = f"messages[{index}].content"
-        raise invalid(field, f"`{field}` is required.")
-    if isinstance(content, list):
-        content = "\n".join(part.text for part in content)
-    extra = {key: value for key, value in (message.model_extra or {}).items() if value is not None}
-    role = "system" if message.role == "developer" else message.role
-    return extra | {"role": role, "content": content or ""}
-
-
-def _prompt_list(request: CompletionRequest) -> list[str | list[int]]:
-    prompt = request.prompt
-    single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-    return cast(list[str | list[int]], [prompt] if single else prompt)
-
-
-def _encode(model: Model, text: str, add_special: bool, field: str, context: int) -> list[int]:
-    def encode(part: str) -> list[int]:
-        # Unlike `encode`, the batch form releases the GIL.
-        return model.tokenizer.encode_batch_fast([part], add_special_tokens=add_special)[0].ids
-
-    if len(text) > 2 * _SLICE_CHARS:
-        count = 0
-        for start in range(0, len(text), _SLICE_CHARS):
-            # Each cut may add a few tokens, which must not count against the prompt.
-            count += len(encode(text[start : start + _SLICE_CHARS])) - 16
-            if count > context:
-                estimate = count * len(text) // min(len(text), start + _SLICE_CHARS)
-                raise _too_long(field, f"about {estimate}", context)
-    return encode(text)
-
-
-def _too_long(field: str, tokens: str, context: int) -> Refusal:
-    message = (
-        f"The model's context is {context} tokens, but `{field}` has {tokens} tokens, "
-        "which leaves no room for an answer."
-    )
-    return Refusal(400, "context_length_exceeded", message, param=field)
-
-
-def _check_ids(model: Model, field: str, token_ids: list[int]) -> None:
-    if token_ids and max(token_ids) >= model.vocab_size:
-        raise invalid(field, f"`{field}` has a token id above the last, {model.vocab_size - 1}.")
-
-
-def _max_tokens(model: Model, request: GenerationRequest, room: int, context: int) -> int:
-    field, asked = "max_tokens", request.max_tokens
-    if isinstance(request, ChatRequest) and request.max_completion_tokens:
-        field, asked = "max_completion_tokens", request.max_completion_tokens
-    if asked is None:
-        is_chat = isinstance(request, ChatRequest)
-        asked = model.defaults.get("max_new_tokens") if is_chat else _COMPLETION_MAX_TOKENS
-    elif asked > context:
-        message = f"The model's context is {context} tokens, but `{field}` is {asked}."
-        raise Refusal(400, "context_length_exceeded", message, param=field)
-    return min(asked or room, room)
-
-
-def _sampling(model: Model, request: GenerationRequest, room: int, context: int) -> Sampling:
-    def setting(name: str, default: float) -> float:
-        candidates = (getattr(request, name), model.defaults.get(name), default)
-        return next(value for value in candidates if value is not None)
-
-    max_tokens = _max_tokens(model, request, room, context)
-    if (request.min_tokens or 0) > max_tokens:
-        raise invalid("min_tokens", f"`min_tokens` is above the output limit of {max_tokens}.")
-    stop = [request.stop] if isinstance(request.stop, str) else request.stop or []
-    if "" in stop:
-        raise invalid("stop", "`stop` must not hold an empty string.")
-    keys = request.logit_bias or {}
-    if not all(key.isascii() and key.isdigit() and len(key) < 12 for key in keys):
-        raise invalid("logit_bias", "The keys of `logit_bias` must be token ids.")
-    logit_bias = {int(key): bias for key, bias in keys.items()}
-    _check_ids(model, "logit_bias", list(logit_bias))
-    _check_ids(model, "stop_token_ids", request.stop_token_ids or [])
-    return Sampling(
-        max_tokens=max_tokens,
-        temperature=setting("temperature", 1.0),
-        top_p=setting("top_p", 1.0),
-        top_k=max(0, int(setting("top_k", 0))),
-        min_p=setting("min_p", 0.0),
-        seed=secrets.randbits(63) if request.seed is None else request.seed,
-        repetition_penalty=setting("repetition_penalty", 1.0),
-        presence_penalty=setting("presence_penalty", 0.0),
-        frequency_penalty=setting("frequency_penalty", 0.0),
-        logit_bias=logit_bias,
-        min_tokens=request.min_tokens or 0,
-        eos_token_ids=() if request.ignore_eos else model.eos_token_ids,
-        stop_token_ids=tuple(request.stop_token_ids or ()),
-        stop=tuple(stop),
-        include_stop_str_in_output=bool(request.include_stop_str_in_output),
-        skip_special_tokens=request.skip_special_tokens is not False,
-    )
+def _breadth(wish: Wish) -> float:
+    return -1 if wish.value is None else float("inf") if wish.value == -1 else wish.value

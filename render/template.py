@@ -5,7 +5,7 @@ import re
 from datetime import datetime
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..schemas.errors import first_line, invalid
@@ -22,6 +22,8 @@ class ChatTemplate:
         source = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%\})", r"\1endif\2", source)
         helpers = {"raise_exception": _raise, "strftime_now": _strftime_now}
         defaults = {"tools": None, "documents": None}
+        self.source = source
+        self.variables = meta.find_undeclared_variables(environment.parse(source))
         self._template = environment.from_string(source, helpers | defaults | special_tokens)
 
     def render(
@@ -30,9 +32,7 @@ class ChatTemplate:
         given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
             return self._template.render(variables | given)
-        except (
-            Exception
-        ) as error:  # a template can fail in any way on values that it did not expect
+        except Exception as error:  # a template can fail in any way on unexpected values
             problem = first_line(error)[:300]
             raise invalid("messages", f"The chat template refused `messages`: {problem}") from None
 

@@ -48,6 +48,11 @@ def invalid(param: str | None, message: str) -> Refusal:
     return Refusal(400, "invalid_request", message, param=param)
 
 
+def unsupported(param: str, message: str | None = None) -> Refusal:
+    message = message or f"`{param}` is not supported."
+    return Refusal(400, "unsupported_parameter", message, param=param)
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit into a one-line message."""
     lines = str(error).strip().splitlines()

@@ -40,6 +40,8 @@ class Delta(msgspec.Struct, frozen=True, array_like=True, gc=False):
     text: str
     tokens: int
     finish_reason: FinishReason | None
+    scores: wire.Scores | None = None
+    prompt_scores: wire.Scores | None = None
 
 
 class Choice(msgspec.Struct, gc=False):
@@ -67,6 +69,7 @@ class JobState(msgspec.Struct, gc=False):
     error: Problem | None = None
     # Attempts that have ended in a crash since the job's last output.
     crashes: int = 0
+    deleted_at: float | None = None
 
     @property
     def id(self) -> str:
@@ -97,7 +100,8 @@ class JobState(msgspec.Struct, gc=False):
     def forget_at(self) -> float | None:
         if self.finished_at is None:
             return None
-        return self.finished_at + max(self.spec.keep_s, HORIZON_S)
+        kept_until = self.finished_at + max(self.spec.keep_s, HORIZON_S)
+        return min(kept_until, self.deleted_at + HORIZON_S) if self.deleted_at else kept_until
 
     def forgotten(self, now: float) -> bool:
         forget_at = self.forget_at
@@ -122,6 +126,11 @@ def fold(job: JobState | None, event: Event, at: float) -> JobState | None:
         if not id_is_free or at - event.sent_at > HORIZON_S:
             return None
         return JobState(event, at, [Choice() for _ in range(event.choices)], [Status.QUEUED])
+    if job and isinstance(event, wire.Deleted):
+        if not job.ended or job.deleted_at or job.forgotten(at):
+            return None
+        job.deleted_at = at
+        return job
     if job is None or job.ended or not _is_valid(job, event, at):
         return None
     _apply(job, event, at)
@@ -177,9 +186,8 @@ def _apply(job: JobState, event: Event, at: float) -> None:
             job.crashes = 0
             choice.token_ids += event.token_ids
             choice.finish_reason, choice.stop_reason = event.finish_reason, event.stop_reason
-            job.journal.append(
-                Delta(event.choice, event.text, len(event.token_ids), event.finish_reason)
-            )
+            added = (event.choice, event.text, len(event.token_ids), event.finish_reason)
+            job.journal.append(Delta(*added, event.scores, event.prompt_scores))
         case wire.Released() if not (event.crashed and job.is_suspect):
             job.owner = None
             job.crashes += event.crashed

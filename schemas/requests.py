@@ -1,69 +1,88 @@
-"""Request bodies. Unknown fields are ignored, as OpenAI-compatible clients expect."""
+"""The bodies of chat, completions, the token routes and jobs."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
+from .body import (
+    TEXT_OR_LIST,
+    TEXT_OR_OBJECT,
+    Body,
+    LogprobCount,
+    Metadata,
+    TokenIds,
+    check_logprob_counts,
+)
+from .chat import Messages, ResponseFormat, TemplateFields, ToolChoice
+from .errors import invalid
 from .fold import MAX_LIFE_S
 from .lanes import Lane
 from .wire import Route
 
 MAX_CHOICES = 128
-MAX_MESSAGES = 10_000
 
 Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower runs sooner.")]
 Seconds = Annotated[float, Field(gt=0, le=MAX_LIFE_S)]
-TokenId = Annotated[int, Field(ge=0)]
-TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+RequestId = Annotated[str, Field(pattern=r"^[!-~]([ -~]{0,253}[!-~])?$")]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_StopString = Annotated[str, Field(max_length=1000)]
+_Phrase = Annotated[str, Field(max_length=1000)]
 
 
 def _shape(value: object) -> str:
-    """Picks one branch of a union, so that an error describes the form that the caller meant."""
     if isinstance(value, list):
         return f"<list of {type(value[0]).__name__}>" if value else "<list of str>"
     return f"<{type(value).__name__}>"
 
 
-def _text_or_list(value: object) -> str:
-    return "<list>" if isinstance(value, list) else "<str>"
-
-
-class _Body(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class GenerationRequest(_Body):
-    """What chat and completions have in common."""
+class StructuredOutputs(Body):
+    """Exactly one of these."""
 
     model_config = ConfigDict(extra="allow")
 
-    model: str | None = Field(None, description="May be left out when one model is served.")
-    max_tokens: int | None = Field(None, ge=1)
-    min_tokens: int | None = Field(None, ge=0)
-    n: int | None = Field(None, ge=1, le=MAX_CHOICES)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=-1, lt=2**31)
-    min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    json_: (
+        Annotated[
+            Annotated[str, Tag("<str>")] | Annotated[dict[str, Any], Tag("<object>")],
+            TEXT_OR_OBJECT,
+        ]
+        | None
+    ) = Field(default=None, alias="json", description="A JSON schema.")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    grammar: str | None = Field(default=None, description="In Lark or GBNF.")
+
+
+class SamplingParams(Body):
+    """How tokens are chosen, on every route."""
+
+    model_config = ConfigDict(extra="allow")
+
+    max_tokens: int | None = Field(default=None, ge=0, description="0 only with `echo`.")
+    min_tokens: int | None = Field(default=None, ge=0)
+    n: int | None = Field(default=None, ge=1, le=MAX_CHOICES)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
+    min_p: float | None = Field(default=None, ge=0, le=1)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)
+    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = Field(
-        None, max_length=1024
+        default=None, max_length=1024
     )
+    allowed_token_ids: Annotated[TokenIds, Field(min_length=1, max_length=1024)] | None = None
+    bad_words: list[_Phrase] | None = Field(default=None, max_length=128, fail_fast=True)
     stop: (
         Annotated[
-            Annotated[_StopString, Tag("<str>")]
-            | Annotated[list[_StopString], Field(max_length=4, fail_fast=True), Tag("<list>")],
-            Discriminator(_text_or_list),
+            Annotated[_Phrase, Tag("<str>")]
+            | Annotated[list[_Phrase], Field(max_length=4, fail_fast=True), Tag("<list>")],
+            TEXT_OR_LIST,
         ]
         | None
     ) = None
@@ -71,45 +90,74 @@ class GenerationRequest(_Body):
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
-    add_special_tokens: bool | None = None
+    structured_outputs: StructuredOutputs | None = None
+    prompt_logprobs: LogprobCount | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_counts(cls, data: Any) -> Any:
+        check_logprob_counts(data, "prompt_logprobs", "top_logprobs")
+        return data
+
+
+class CompletionSampling(SamplingParams):
+    logprobs: LogprobCount | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_logprobs(cls, data: Any) -> Any:
+        # Some clients send chat's default to every route.
+        if isinstance(data, dict) and data.get("logprobs") is False:
+            return data | {"logprobs": None}
+        check_logprob_counts(data, "logprobs")
+        return data
+
+
+class GenerationRequest(Body):
+    """What every request for a job has, apart from its prompt and sampling."""
+
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = Field(default=None, description="Optional when one model is served.")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     priority: Priority | None = None
     service_tier: (
         Literal["auto", "default", "flex", "scale", "priority", "fast", "ultrafast"] | None
     ) = None
-    ttl_s: Seconds | None = Field(None, description="How long the job may wait to start.")
-    timeout_s: Seconds | None = Field(None, description="How long the job may take in all.")
+    ttl_s: Seconds | None = Field(default=None, description="How long it may wait to start.")
+    timeout_s: Seconds | None = Field(default=None, description="How long it may take in all.")
+    request_id: RequestId | None = None
+    cache_salt: str | None = Field(default=None, pattern=r"^[^@/\\\x00]{1,128}$")
 
 
-class ContentPart(_Body):
-    type: Literal["text"]
-    text: str
+class TextRequest(GenerationRequest, SamplingParams):
+    """What chat, completions and Responses have in common."""
+
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    response_format: ResponseFormat | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
 
 
-class Message(_Body):
-    # Templates may read further fields, such as `name`.
-    model_config = ConfigDict(extra="allow")
+class ChatRequest(TextRequest, TemplateFields):
+    messages: Messages
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool | None = None
+    top_logprobs: LogprobCount | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: (
-        Annotated[
-            Annotated[str, Tag("<str>")]
-            | Annotated[list[ContentPart], Field(max_length=1000, fail_fast=True), Tag("<list>")],
-            Discriminator(_text_or_list),
-        ]
-        | None
-    ) = None
-
-
-class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    add_generation_prompt: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    @model_validator(mode="after")
+    def _check_top_logprobs(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            message = "when using `top_logprobs`, `logprobs` must be set to true."
+            raise invalid("top_logprobs", f"{message} (parameter=top_logprobs)")
+        return self
 
 
-class CompletionRequest(GenerationRequest):
+class CompletionRequest(TextRequest, CompletionSampling):
     prompt: Annotated[
         Annotated[str, Tag("<str>")]
         | Annotated[TokenIds, Tag("<list of int>")]
@@ -123,12 +171,33 @@ class CompletionRequest(GenerationRequest):
             custom_error_message="Input should be text, token ids, or a list of either",
         ),
     ]
+    echo: bool | None = None
 
 
-REQUEST_TYPES = {Route.CHAT: ChatRequest, Route.COMPLETIONS: CompletionRequest}
+class GenerateRequest(GenerationRequest):
+    """What the render routes return."""
+
+    token_ids: TokenIds
+    sampling_params: CompletionSampling
+    output_mode: Literal["tokens", "text"] | None = None
 
 
-class JobRequest(_Body):
+class TokenizeRequest(TemplateFields):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+class JobRequest(Body):
     model_config = ConfigDict(extra="forbid")
 
     body: dict[str, Any] = Field(description="The request that `url` would take.")
@@ -137,6 +206,4 @@ class JobRequest(_Body):
     priority: Priority | None = None
     ttl_s: Seconds | None = Field(None, description="How long the job may wait to start.")
     timeout_s: Seconds | None = Field(None, description="How long the job may take in all.")
-    metadata: (
-        dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None
-    ) = Field(None, max_length=16)
+    metadata: Metadata | None = None

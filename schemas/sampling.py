@@ -14,10 +14,21 @@ class Sampling:
     min_p: float = 0.0
     # Always set, so that a job samples the same tokens on whichever worker runs it.
     seed: int = 0
+    # With the caller's own seed, a prompt gets the same tokens in a list as it does alone.
+    seed_is_given: bool = False
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: dict[int, float] = field(default_factory=dict)
+    # Empty allows all.
+    allowed_token_ids: tuple[int, ...] = ()
+    # Runs of tokens that the output never completes.
+    bad_token_runs: tuple[tuple[int, ...], ...] = ()
+    # In llguidance's dialect of Lark.
+    grammar: str | None = None
+    # How many of the likeliest tokens to report beside each one of the output, and of the prompt.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
     min_tokens: int = 0
     # Empty under `ignore_eos`.
     eos_token_ids: tuple[int, ...] = ()

@@ -26,6 +26,8 @@ FinishReason = Literal["stop", "length"]
 class Route(StrEnum):
     CHAT = "/v1/chat/completions"
     COMPLETIONS = "/v1/completions"
+    RESPONSES = "/v1/responses"
+    GENERATE = "/inference/v1/generate"
 
 
 class _Wire(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -49,6 +51,34 @@ class Fingerprint(_Wire, frozen=True):
         return None
 
 
+class ToolUse(_Wire, frozen=True):
+    """How to find tool calls in the output."""
+
+    format: str
+    names: tuple[str, ...]
+    parallel: bool = True
+
+
+class Shape(_Wire, frozen=True):
+    """What a reply holds beyond its text. Only the API reads this."""
+
+    request_id: str | None = None
+    service_tier: str | None = None
+    # The prompts' text, to put before the output; or with `prompt_only`, in its place.
+    echo: tuple[str, ...] | None = None
+    prompt_only: bool = False
+    # The width of the reply's own `prompt_logprobs`. An echo may need the prompt scored too.
+    prompt_logprobs: int | None = None
+    token_ids: bool = False
+    tokens_as_ids: bool = False
+    # Generate: text beside the token ids.
+    with_text: bool = False
+    tools: ToolUse | None = None
+    # Responses: the settings that the reply repeats, and the input with all its history.
+    response: dict[str, Any] | None = None
+    items: tuple[dict[str, Any], ...] = ()
+
+
 class Ticket(_Wire, frozen=True):
     """What to generate: `n` choices for each prompt, numbered prompt by prompt."""
 
@@ -57,6 +87,7 @@ class Ticket(_Wire, frozen=True):
     prompts: list[list[int]]
     sampling: Sampling
     n: int = 1
+    shape: Shape = Shape()
 
 
 class TicketHeader(_Wire, frozen=True):
@@ -98,6 +129,8 @@ class Accepted(_Event, frozen=True, tag="accepted"):
     request_digest: str | None = None
     metadata: dict[str, str] | None = None
     retry_of: str | None = None
+    # The reply cannot be made from the events alone; it needs the ticket too.
+    shaped: bool = False
 
     @property
     def flow(self) -> Flow:
@@ -126,6 +159,13 @@ class Started(_Attempt, frozen=True, tag="started"):
     pass
 
 
+class Scores(_Wire, frozen=True):
+    """Rows of log probabilities (see scores.py), here or in the file store."""
+
+    data: bytes = b""
+    file: str | None = None
+
+
 class Output(_Attempt, frozen=True, tag="output"):
     choice: int
     position: int
@@ -134,6 +174,9 @@ class Output(_Attempt, frozen=True, tag="output"):
     text: str
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    scores: Scores | None = None
+    # For each token of the prompt but the first. They come with the output at position 0.
+    prompt_scores: Scores | None = None
 
 
 class Released(_Attempt, frozen=True, tag="released"):
@@ -166,6 +209,10 @@ class Shed(_Event, frozen=True, tag="shed"):
     pass
 
 
+class Deleted(_Event, frozen=True, tag="deleted"):
+    pass
+
+
 class Unreadable(_Event, frozen=True, tag="unreadable"):
     """Never written. A reader puts it in place of an event that it cannot decode."""
 
@@ -183,6 +230,7 @@ Event = (
     | TtlExpired
     | TimedOut
     | Shed
+    | Deleted
     | Unreadable
 )
 

@@ -12,7 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from ..schemas.errors import FatalError, first_line
 
 _MARKER = "marker"
-_TICKETS = "tickets"
+_TICKETS, _SCORES = "tickets", "scores"
 _DAY_S = 86400
 
 
@@ -30,18 +30,20 @@ class FileStore:
             raise FatalError(f"cannot use --files-url: {first_line(error)}") from error
 
     def put_ticket(self, data: bytes) -> str:
-        """Returns the file's name. Tickets are filed by day, so that old ones are easy to find."""
-        name = f"{_TICKETS}/{int(time.time() // _DAY_S)}/{uuid.uuid4().hex}.json"
-        self._write(name, data)
-        return name
+        """Returns the file's name."""
+        return self._put(_TICKETS, ".json", data)
+
+    def put_scores(self, data: bytes) -> str:
+        return self._put(_SCORES, ".bin", data)
 
     def read(self, name: str) -> bytes:
         return self._fs.cat_file(self._path(name))
 
-    def delete_tickets(self, before: float) -> None:
-        for day in self.names(_TICKETS):
-            if day.isdigit() and (int(day) + 1) * _DAY_S < before:
-                self.delete(f"{_TICKETS}/{day}")
+    def delete_job_files(self, before: float) -> None:
+        for folder in (_TICKETS, _SCORES):
+            for day in self.names(folder):
+                if day.isdigit() and (int(day) + 1) * _DAY_S < before:
+                    self.delete(f"{folder}/{day}")
 
     def upload(self, source: Path, name: str) -> None:
         self._fs.put_file(str(source), self._new_path(name))
@@ -60,6 +62,12 @@ class FileStore:
         # Another replica may be deleting it too.
         with suppress(FileNotFoundError):
             self._fs.rm(self._path(name), recursive=True)
+
+    def _put(self, folder: str, suffix: str, data: bytes) -> str:
+        """Filed by day, so that old ones are easy to find."""
+        name = f"{folder}/{int(time.time() // _DAY_S)}/{uuid.uuid4().hex}{suffix}"
+        self._write(name, data)
+        return name
 
     def _path(self, name: str) -> str:
         if ".." in name.split("/"):

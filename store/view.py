@@ -32,7 +32,8 @@ _MAX_UNSAVED = 200_000
 # A file that is fewer records behind a snapshot than this catches up from the log instead.
 _WORTH_FETCHING = 1000
 
-# Called after each valid event, and with None for each unfinished job that was in the file.
+# Called after each valid event up to a job's ending, and with None for each unfinished job that was
+# in the file.
 Listener = Callable[[JobState, wire.Event | None], None]
 
 
@@ -117,7 +118,7 @@ class JobView:
     def page(self, selection: Selection, now: float, limit: int) -> list[JobState]:
         with self._guarded():
             saved = (j for j in self.file.select(selection, now) if j.id not in self._unsaved)
-            jobs = list(itertools.islice(saved, limit))
+            jobs = list(itertools.islice(filter(selection.holds, saved), limit))
         jobs += (j for j in self._unsaved.values() if selection.holds(j) and not j.forgotten(now))
         return sorted(jobs, key=age, reverse=selection.newest_first)[:limit]
 
@@ -150,7 +151,8 @@ class JobView:
         return self.file.topic_id == topic_id and start <= self.file.next_offset <= end
 
     def _apply(self, event: wire.Event, at: float) -> None:
-        known = self.get(event.id) if isinstance(event, wire.Accepted) else self.live.get(event.id)
+        for_ended_too = isinstance(event, wire.Accepted | wire.Deleted)
+        known = self.get(event.id) if for_ended_too else self.live.get(event.id)
         job = fold(known, event, at)
         if job is None:
             return
@@ -160,7 +162,8 @@ class JobView:
             del self.live[job.id]
             if not self._keep_results:
                 self._unsaved[job.id] = msgspec.structs.replace(job, choices=[], journal=[])
-        self.listener(job, event)
+        if not isinstance(event, wire.Deleted):
+            self.listener(job, event)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

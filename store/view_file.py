@@ -52,8 +52,8 @@ class Selection:
         wanted = (self.tenant, self.lane, self.status, self.error)
         if any(want not in (None, has) for want, has in zip(wanted, _columns(job), strict=True)):
             return False
-        if self.after is None:
-            return True
+        if job.deleted_at or self.after is None:
+            return not job.deleted_at
         return age(job) < age(self.after) if self.newest_first else age(job) > age(self.after)
 
 

@@ -3,6 +3,7 @@ import uuid
 import pytest
 
 from devkit.kafka_broker import KafkaBroker
+from fairlane.render.model import load_model
 
 from .builders import save_tiny_model
 from .deployment import Deployment
@@ -22,6 +23,11 @@ def unique():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model_files(tiny):
+    return load_model(tiny, "tiny")
 
 
 @pytest.fixture(scope="module", params=["embedded", "kafka"])

@@ -164,3 +164,12 @@ def test_any_interleaving_gives_one_outcome_and_one_unbroken_text():
             assert job.attempt == 0, seed
         outcomes.add(ending)
     assert outcomes >= {"completed", "failed", "cancelled", "expired"}
+
+
+def test_only_an_ended_job_is_deleted_and_it_keeps_its_outcome():
+    job = queued(keep_s=86400.0)
+    assert fold(job, wire.Deleted("job"), 1) is None
+    fold(job, wire.Cancelled("job", "Why."), 2)
+    assert fold(job, wire.Deleted("job"), 3) is job
+    assert fold(job, wire.Deleted("job"), 4) is None
+    assert (job.status, job.forget_at) == ("cancelled", 603)

@@ -8,7 +8,7 @@ from fairlane.api.incoming import validate
 from fairlane.cli.settings import DEFAULT_MODEL
 from fairlane.render.hub import locate
 from fairlane.render.model import load_model
-from fairlane.render.prompts import render
+from fairlane.render.prompts import Renderer
 from fairlane.render.template import ChatTemplate
 from fairlane.render.text import TextStream
 from fairlane.schemas.errors import Refusal
@@ -42,7 +42,7 @@ def reference(folder):
 
 def rendered(model, context=8192, **body):
     kind = ChatRequest if "messages" in body else CompletionRequest
-    return render(model, validate(kind, body), context)
+    return Renderer(model, context).render(validate(kind, body))
 
 
 @pytest.mark.parametrize("text", TEXTS)

@@ -6,6 +6,7 @@ from fairlane.consumers.dispatch import Holding
 from fairlane.consumers.run import Run
 from fairlane.engine.interface import Token
 from fairlane.render.model import load_model
+from fairlane.render.reading import Source
 from fairlane.render.replies import reply
 from fairlane.schemas import wire
 from fairlane.schemas.fold import fold
@@ -19,7 +20,8 @@ TEXT = "Zoë said 🦀🦀 and THE EN and 日本語 THE END, unseen"
 
 @pytest.mark.parametrize("stop", [(), ("THE END",), ("本語 T",)])
 def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, stop):
-    tokenizer = load_model(tiny, "tiny").tokenizer
+    model = load_model(tiny, "tiny")
+    tokenizer = model.tokenizer
     tokens = tokenizer.encode(TEXT).ids
     ticket = wire.Ticket(1, "job", [[300] * 10], Sampling(len(tokens), stop=stop))
 
@@ -35,7 +37,7 @@ def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, s
                 run.take(Token(request.id, tokens[at], "length" if at == len(tokens) - 1 else None))
             for event in run.drain(1):
                 assert fold(job, event, 1)
-        return reply(job, "tiny")
+        return reply(Source(job, model))
 
     whole = played(len(tokens))
     assert whole["choices"][0]["text"] == (TEXT.partition(stop[0])[0] if stop else TEXT)

@@ -11,6 +11,7 @@ import pytest
 from fairlane.broker.embedded import EmbeddedLog
 from fairlane.schemas import wire
 from fairlane.schemas.policy import Policy
+from fairlane.schemas.scores import Rows
 from fairlane.store.view import JobView
 
 SAMPLES = Path(__file__).parent / "samples" / "v1"
@@ -40,10 +41,18 @@ def test_every_record_decodes_whole(change):
         for record in RECORDS[kind.__name__]:
             decoded = wire.decode(json.dumps(change(record)).encode(), kind)
             assert holds(json.loads(wire.encode(decoded)), record)
-    (record,) = RECORDS["events"]
-    events, problems = wire.decode_events(json.dumps(change(record)).encode())
-    assert (json.loads(wire.encode(events)), problems) == (record["events"], [])
-    assert set(map(type, events)) == set(get_args(wire.Event)) - {wire.Unreadable}
+    kinds = set()
+    for record in RECORDS["events"]:
+        events, problems = wire.decode_events(json.dumps(change(record)).encode())
+        assert (json.loads(wire.encode(events)), problems) == (record["events"], [])
+        kinds.update(map(type, events))
+    assert kinds == set(get_args(wire.Event)) - {wire.Unreadable}
+
+
+def test_stored_log_probabilities_keep_their_meaning():
+    output = wire.decode_events(json.dumps(RECORDS["events"][1]).encode())[0][1]
+    (score,) = Rows(output.scores.data, output.token_ids, 1)
+    assert (*score[:3], *score.top_ids, *score.top_logprobs) == (5, -0.5, 1, 5, -0.5)
 
 
 def test_a_stored_policy_is_still_valid():

@@ -158,10 +158,10 @@ def test_pages_filter_and_old_jobs_are_pruned(tmp_path, saved):
 def test_the_file_store_keeps_tickets_until_they_are_old(tmp_path):
     files = FileStore(f"file://{tmp_path}/new")
     name = files.put_ticket(b"data")
-    files.delete_tickets(before=time.time())
+    files.delete_job_files(before=time.time())
     assert FileStore(str(tmp_path / "new")).read(name) == b"data"
     assert FileStore(str(tmp_path / "new")).marker == files.marker
-    files.delete_tickets(before=time.time() + 2 * 86400)
+    files.delete_job_files(before=time.time() + 2 * 86400)
     with pytest.raises(FileNotFoundError):
         files.read(name)
     with pytest.raises(FatalError, match="--files-url"):

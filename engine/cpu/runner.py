@@ -83,7 +83,7 @@ class NativeRunner:
         for chunk in chunks:
             table_starts.extend([len(tables)] * chunk.tokens)
             tables.extend(chunk.sequence.blocks)
-        positions, sample_rows = array("i", batch.positions), array("i", batch.sample_rows)
+        positions, sample_rows = array("i", batch.positions), array("i", batch.logit_rows)
 
         state = self._embeddings.index_select(0, torch.tensor(batch.token_ids)).float()
         tile, threads = self._kernels.fairlane_tile(), torch.get_num_threads()

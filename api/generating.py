@@ -1,0 +1,77 @@
+"""What the routes that generate have in common: read the request, and wait for its job."""
+
+from collections.abc import AsyncGenerator, Callable
+
+from fastapi import Request, Response
+
+from ..render.reading import Source
+from ..schemas.errors import Refusal
+from ..schemas.fold import MAX_LIFE_S, Status
+from ..schemas.wire import Route
+from .incoming import REQUEST_TYPES, Door, parse_json, request_id, validate
+from .model_queue import Found
+from .outgoing import EventStream, error_response, job_headers, json_response, until_disconnect
+from .service import Service, Submission
+
+_STATUS_OF = {
+    "ttl_expired": 504,
+    "timed_out": 504,
+    "shed": 503,
+    "cancelled": 409,
+    "grammar_failed": 400,
+}
+
+
+async def read_submission(door: Door, request: Request, url: Route) -> Submission:
+    caller, data = door.caller(request), await door.body(request)
+    body = await door.service.compute(
+        len(data), lambda: validate(REQUEST_TYPES[url], parse_json(data))
+    )
+    body.request_id = request_id(request) or body.request_id
+    return Submission(caller, url, body, len(data), door.header_priority(request))
+
+
+async def wait_and_answer(
+    service: Service,
+    request: Request,
+    submission: Submission,
+    frames: Callable[[Found, Source], AsyncGenerator[bytes]],
+) -> Response:
+    """The job is cancelled if the client leaves. `frames` makes the reply for a stream."""
+    found = await service.submit(submission)
+    headers = job_headers(found, submission.body.request_id)
+
+    def cancel_unless_ended() -> None:
+        if not found.job.ended:
+            service.sweeper.abandon(found.job.id, "Its client's connection was closed.")
+
+    try:
+        source = await service.results.source(found)
+        if submission.body.stream:
+            return EventStream(frames(found, source), headers, cancel_unless_ended)
+        await until_disconnect(request.receive, service.wait(found, MAX_LIFE_S))
+    except BaseException:
+        cancel_unless_ended()
+        raise
+    cancel_unless_ended()
+    if found.job.status is Status.COMPLETED:
+        return json_response(await service.results.reply(source), headers=headers)
+    refusal = failure(service, found)
+    if refusal.retry_after_s is None:
+        # OpenAI's clients would otherwise send the request twice more.
+        headers["x-should-retry"] = "false"
+    return error_response(refusal, headers)
+
+
+def failure(service: Service, found: Found) -> Refusal:
+    """Why a job that a client waited for has not completed."""
+    error = found.job.error
+    if error is None:
+        return Refusal(503, "shutting_down", "This server is shutting down.", retry_after_s=1)
+    refusal = Refusal(_STATUS_OF.get(error.code, 500), error.code, error.message)
+    if error.code == "shed":
+        queue, limits = found.queue, service.member.policy.queue
+        excess = len(queue.backlog) - limits.throttle_at * limits.capacity
+        refusal.reason = "capacity"
+        refusal.retry_after_s = queue.admission.retry_after_s(excess, service.member.now())
+    return refusal

@@ -1,0 +1,57 @@
+"""vLLM's routes that turn requests into tokens and back. They run no inference and keep nothing."""
+
+from fastapi import FastAPI, Request, Response
+
+from ..render.as_generate import generate_bodies
+from ..render.tokens import detokenize, tokenize
+from ..schemas.errors import invalid
+from ..schemas.requests import DetokenizeRequest, TextRequest, TokenizeRequest
+from ..schemas.wire import Route
+from .generating import read_submission
+from .incoming import REQUEST_TYPES, Door, parse_json, validate
+from .openapi import takes
+from .outgoing import json_response
+
+
+def add_token_routes(app: FastAPI, door: Door) -> None:
+    service = door.service
+
+    def add_render_route(url: Route) -> None:
+        @app.post(f"{url}/render", openapi_extra=takes(REQUEST_TYPES[url]), tags=["Tokens"])
+        async def render(request: Request) -> Response:
+            """The token ids and settings that generation would use, as a body for generate."""
+            submission = await read_submission(door, request, url)
+            body = submission.body
+            assert isinstance(body, TextRequest)
+            if url is Route.RESPONSES and getattr(body, "previous_response_id", None):
+                message = "Rendering reads no state; give the history in `input`."
+                raise invalid("previous_response_id", f"`previous_response_id` is set. {message}")
+            order = await service.order(submission)
+            bodies = generate_bodies(order.queue.renderer, body, order.rendered, order.priority)
+            return json_response(bodies if url is Route.COMPLETIONS else bodies[0])
+
+    for url in (Route.CHAT, Route.COMPLETIONS, Route.RESPONSES):
+        add_render_route(url)
+
+    @app.post("/tokenize", openapi_extra=takes(TokenizeRequest, False), tags=["Tokens"])
+    async def tokenize_text(request: Request) -> Response:
+        """The tokens of a prompt, or of messages in the chat template."""
+        door.caller(request)
+        data = await door.body(request)
+        body = await service.compute(len(data), lambda: validate(TokenizeRequest, parse_json(data)))
+        queue = service.queue_for(body.model)
+        model, context = queue.model, queue.context
+        return json_response(
+            await service.compute(len(data), lambda: tokenize(model, body, context))
+        )
+
+    @app.post("/detokenize", openapi_extra=takes(DetokenizeRequest, False), tags=["Tokens"])
+    async def detokenize_ids(request: Request) -> Response:
+        """The text of tokens, special ones included."""
+        door.caller(request)
+        data = await door.body(request)
+        size = len(data)
+        body = await service.compute(size, lambda: validate(DetokenizeRequest, parse_json(data)))
+        queue = service.queue_for(body.model)
+        model, context = queue.model, queue.context
+        return json_response(await service.compute(size, lambda: detokenize(model, body, context)))

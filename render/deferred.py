@@ -1,0 +1,60 @@
+"""JSON with arrays too large to build at once. They are made row by row as they are written."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import msgspec
+
+_CHUNK_BYTES = 256 * 1024
+
+# JSON never holds this byte unescaped.
+_PLACE = b"\0"
+
+
+class Deferred:
+    """Stands in a reply for an array. `values` is a measure of the work that it takes."""
+
+    def __init__(self, rows: Callable[[], Iterable[object]], values: int) -> None:
+        self.rows = rows
+        self.values = values
+
+
+class Writing(NamedTuple):
+    """Bytes, with a gap for each array."""
+
+    text: bytes
+    arrays: tuple[Deferred, ...] = ()
+
+    @property
+    def values(self) -> int:
+        return sum(each.values for each in self.arrays)
+
+    def chunks(self) -> Iterator[bytes]:
+        first, *texts = self.text.split(_PLACE)
+        chunk = bytearray(first)
+        for array, text in zip(self.arrays, texts, strict=True):
+            chunk += b"["
+            for index, row in enumerate(array.rows()):
+                chunk += b"," * bool(index) + msgspec.json.encode(row)
+                if len(chunk) >= _CHUNK_BYTES:
+                    yield bytes(chunk)
+                    chunk.clear()
+            chunk += b"]" + text
+        yield bytes(chunk)
+
+
+def write(value: object, before: bytes = b"", after: bytes = b"") -> Writing:
+    arrays: list[Deferred] = []
+
+    def leave_gap(array: Deferred) -> msgspec.Raw:
+        arrays.append(array)
+        return msgspec.Raw(_PLACE)
+
+    text = msgspec.json.encode(value, enc_hook=leave_gap)
+    return Writing(before + text + after, tuple(arrays))
+
+
+def joined(writings: Iterable[Writing]) -> Writing:
+    writings = list(writings)
+    arrays = tuple(array for each in writings for array in each.arrays)
+    return Writing(b"".join(each.text for each in writings), arrays)

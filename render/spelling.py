@@ -1,0 +1,42 @@
+"""What single tokens spell, for log probabilities."""
+
+import re
+from functools import cache
+
+from tokenizers import Tokenizer
+
+# Byte-level vocabularies write printable bytes as themselves, and the others in order from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
+
+
+class Spelling:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = {token_id for token_id, token in added.items() if token.special}
+        self.added = {token.content: token_id for token_id, token in added.items()}
+        # Decoded after this, a token keeps the leading space that it would lose at a text's start.
+        self._lead = tokenizer.encode("a", add_special_tokens=False).ids
+        self._lead_length = len(tokenizer.decode(self._lead))
+        self.bytes = cache(self._bytes)
+
+    def text(self, token_id: int) -> str:
+        """A part of a character is written as OpenAI writes it, so that it differs from others."""
+        data = self.bytes(token_id)
+        try:
+            return data.decode() or f"token_id:{token_id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _bytes(self, token_id: int) -> bytes:
+        text = self._tokenizer.decode([*self._lead, token_id], False)[self._lead_length :]
+        if "\ufffd" not in text:
+            return text.encode()
+        name = self._tokenizer.id_to_token(token_id) or ""
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        return (
+            bytes(map(_BYTE_OF.__getitem__, name)) if set(name) <= set(_BYTE_OF) else text.encode()
+        )
