@@ -13,6 +13,7 @@ from functools import partial
 
 from ..api.admission import Admission
 from ..consumers.dispatch import Dispatcher, Holding
+from ..consumers.fleet import Fleet
 from ..engine.interface import Limits, Request, SequenceId
 from ..engine.scheduler import Scheduler
 from ..engine.sequence import Chunk
@@ -54,6 +55,7 @@ class Simulation:
             "", _FINGERPRINT, hardware.slots, hardware.kv_tokens, hardware.kv_tokens
         )
         names = [f"worker-{self._rng.getrandbits(48):012x}" for _ in range(scenario.workers)]
+        self.preference: dict[str, str | None] = {}
         self.workers = [SimulatedWorker(self, name, capacity) for name in names]
         for worker in self.workers:
             worker.dispatcher.fleet.peers = {n: capacity for n in names if n != worker.name}
@@ -131,6 +133,7 @@ class Simulation:
 
     def _deliver(self) -> None:
         events, self._unread = self._unread, []
+        queued: list[JobState] = []
         for event in events:
             job = fold(self.live.get(event.id), event, self.now)
             if isinstance(event, wire.Started):
@@ -138,12 +141,14 @@ class Simulation:
                 self.claims_lost += job is None
             if job is not None:
                 self._record(job, event)
+                self.preference.clear()
+                queued += [job] if job.status is Status.QUEUED else []
                 for worker in self.workers:
                     worker.observe(job, event)
         changed = not all(isinstance(event, wire.Output) for event in events)
         for worker in self.workers if changed else ():
-            worker.start_won_claims()
-            worker.claim()
+            if worker.start_won_claims() or worker.is_concerned(queued):
+                worker.claim()
 
     def _record(self, job: JobState, event: wire.Event) -> None:
         if job.status is Status.QUEUED:
@@ -157,6 +162,19 @@ class Simulation:
             self.results[self.flow_of.pop(job.id)].jobs[job.status] += 1
 
 
+class _AgreeingFleet(Fleet):
+    """All workers reach the same preference, so here only the first works it out."""
+
+    def __init__(self, name: str, capacity: wire.Capacity, shared: dict[str, str | None]) -> None:
+        super().__init__(name, capacity)
+        self._shared = shared
+
+    def choose(self, job: JobState) -> str | None:
+        if job.id not in self._shared:
+            self._shared[job.id] = super().choose(job)
+        return self._shared[job.id]
+
+
 class SimulatedWorker:
     def __init__(self, simulation: Simulation, name: str, capacity: wire.Capacity) -> None:
         hardware = self._hardware = simulation.scenario.hardware
@@ -165,6 +183,7 @@ class SimulatedWorker:
         )
         self.name = name
         self.dispatcher = Dispatcher(name, capacity)
+        self.dispatcher.fleet = _AgreeingFleet(name, capacity, simulation.preference)
         self.scheduler = Scheduler(limits, hardware.step_s + hardware.token_s)
         self.busy_s = 0.0
         self._world = simulation
@@ -202,7 +221,16 @@ class SimulatedWorker:
         self._claimed += claims
         self._world.publish([wire.Started(each.job.id, each.attempt, self.name) for each in claims])
 
-    def start_won_claims(self) -> None:
+    def is_concerned(self, queued: list[JobState]) -> bool:
+        """A real worker looks after every event. Leaving the rest to a tick keeps runs quick."""
+        wanted = set(map(self.dispatcher.fleet.preferred, queued))
+        has_room = len(self.dispatcher.held) < self._hardware.slots
+        return self.name in wanted or (
+            None in wanted and (has_room or len(self._world.workers) < 2)
+        )
+
+    def start_won_claims(self) -> bool:
+        """Returns whether there were any claims to settle."""
         claimed, self._claimed = self._claimed, []
         urgent = False
         for holding in claimed:
@@ -228,6 +256,7 @@ class SimulatedWorker:
             self._share_ledger()
             if not self._step or (urgent and self.scheduler.may_interrupt(self._step)):
                 self._begin_step()
+        return bool(claimed)
 
     def _share_ledger(self) -> None:
         self.scheduler.ledger = self.dispatcher.ledger.copy()

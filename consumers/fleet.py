@@ -51,8 +51,9 @@ class Fleet:
             self._add_load(job.owner, job.spec.choices)
             if job.owner != self._own_id:
                 self._peer_claims.append(self._log_time)
-        elif not job.ended and self.peers:
-            self._prefer(job)
+        elif not job.ended and self.peers and (worker := self.choose(job)):
+            self._preferred[job.id] = (job, worker, self._log_time)
+            self._add_load(worker, job.spec.choices)
 
     def leave_to_peer(self, job: JobState, now: float) -> bool:
         """Whether another worker is preferred. If so, the job comes back through `overdue`."""
@@ -99,7 +100,11 @@ class Fleet:
             if not capacity.obstacle(job.spec)
         )
 
-    def _prefer(self, job: JobState) -> None:
+    def preferred(self, job: JobState) -> str | None:
+        return self._preferred[job.id][1] if job.id in self._preferred else None
+
+    def choose(self, job: JobState) -> str | None:
+        """The worker to prefer for a job that has just been queued."""
         spec = job.spec
         workers = self.peers | {self._own_id: self._capacity}
         loads = {w: self._load[w] / c.slots for w, c in workers.items() if not c.obstacle(spec)}
@@ -111,9 +116,8 @@ class Fleet:
         if least is not None and (least < 1 or may_displace):
             # The least busy; among equals, the one that this prompt's start hashes to.
             equals = (worker for worker, load in loads.items() if load == least)
-            worker = min(equals, key=lambda each: (_mixed(each, spec.affinity), each))
-            self._preferred[job.id] = (job, worker, self._log_time)
-            self._add_load(worker, spec.choices)
+            return min(equals, key=lambda each: (_mixed(each, spec.affinity), each))
+        return None
 
     def _advance(self, log_time: float) -> None:
         self._log_time = max(self._log_time, log_time)
