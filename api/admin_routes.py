@@ -47,9 +47,9 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
 
     @app.get("/admin/policy", tags=["Operating"])
     async def get_policy(request: Request) -> dict[str, Any]:
-        """The policy in force, with keys as hashes."""
+        """The policy in force, with keys as hashes and without webhook secrets."""
         door.require_admin(request)
-        return member.policy.as_json()
+        return member.policy.shown()
 
     @app.put("/admin/policy", openapi_extra=takes(Policy, prioritised=False), tags=["Operating"])
     async def put_policy(request: Request, allow_removing_keys: bool = False) -> dict[str, Any]:
@@ -58,6 +58,7 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         data = await door.body(request)
         try:
             policy = _parse(data, request.headers.get("content-type", ""))
+            policy = policy.with_secrets_of(member.policy)
             if policy.tenants and not any(t.admin and t.keys for t in policy.tenants.values()):
                 raise InvalidPolicy("tenants", "`tenants` has no admin key to undo this with.")
             if member.policy.tenants and not policy.tenants and not allow_removing_keys:
@@ -66,7 +67,7 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         except InvalidPolicy as error:
             raise Refusal(400, "invalid_policy", str(error), param=error.key) from None
         await member.set_policy(policy)
-        return policy.as_json()
+        return policy.shown()
 
     @app.get("/admin/dead-letters", response_model=JobList, tags=["Operating"])
     async def list_dead_letters(
@@ -90,7 +91,8 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         found = await service.find(None, job_id)
         if not Selection(error=DEAD_LETTER).holds(found.job):
             raise Refusal(404, "job_not_found", "That job is not a dead letter.")
-        owner = Caller(found.job.spec.tenant, Tenant(), "")
+        webhook = member.policy.tenants.get(found.job.spec.tenant, Tenant()).webhook
+        owner = Caller(found.job.spec.tenant, Tenant(webhook=webhook), "")
         return await announce(service, await service.retry(owner, found, key))
 
 

@@ -45,7 +45,7 @@ class Admission:
             self.vacate(job.id)
         elif isinstance(event, wire.Started) and job.attempt == 1:
             self.drain[lane].add(job.started_at or 0.0, 0)
-            if len(self._backlog) >= _level(limits.throttle_at, limits.capacity):
+            if self._backlog.lane_depth.total() >= _level(limits.throttle_at, limits.capacity):
                 self._passes[lane] = min(self._passes[lane] + 1, _MAX_PASSES)
             else:
                 self._passes.clear()
@@ -110,7 +110,7 @@ class Admission:
     def _victim(self, taken: set[str]) -> JobState | None:
         for lane in (Lane.BATCH, Lane.STANDARD):
             for job in reversed(self._backlog) if self._backlog.lane_depth[lane] else ():
-                spared = job.attempt or job.spec.demoted or job.id in taken
+                spared = job.attempt or job.spec.demoted or job.spec.row or job.id in taken
                 if job.spec.lane is lane and not spared:
                     return job
         return None

@@ -11,6 +11,8 @@ from starlette.requests import ClientDisconnect
 from ..schemas.errors import BrokerUnavailable, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
 from .admin_routes import add_admin_routes
+from .batch_routes import add_batch_routes
+from .file_routes import add_file_routes
 from .incoming import Door
 from .job_routes import add_job_routes
 from .openai_routes import add_openai_routes
@@ -33,7 +35,7 @@ def create_app(door: Door) -> FastAPI:
     )
     # Routes go straight on the app, since an included router is slow to match.
     groups = (add_openai_routes, add_job_routes, add_response_routes, add_token_routes)
-    for add_routes in (*groups, add_admin_routes):
+    for add_routes in (*groups, add_file_routes, add_batch_routes, add_admin_routes):
         add_routes(app, door)
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, StartOver, Exception):

@@ -71,7 +71,7 @@ def failure(service: Service, found: Found) -> Refusal:
     refusal = Refusal(_STATUS_OF.get(error.code, 500), error.code, error.message)
     if error.code == "shed":
         queue, limits = found.queue, service.member.policy.queue
-        excess = len(queue.backlog) - limits.throttle_at * limits.capacity
+        excess = queue.backlog.lane_depth.total() - limits.throttle_at * limits.capacity
         refusal.reason = "capacity"
         refusal.retry_after_s = queue.admission.retry_after_s(excess, service.member.now())
     return refusal

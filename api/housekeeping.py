@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from ..broker.topics import JOB_RETENTION_S
 from ..store.files import FileStore
 from ..store.snapshots import Snapshots
+from ..store.uploads import Uploads
 from ..store.view import JobView
 
 logger = logging.getLogger("fairlane.api")
@@ -29,6 +30,7 @@ async def keep_house(files: FileStore, views: Iterable[JobView]) -> None:
             try:
                 for delete in (files.delete_job_files, snapshots.delete):
                     await asyncio.to_thread(delete, time.time() - JOB_RETENTION_S)
+                await asyncio.to_thread(Uploads(files).delete_expired, time.time())
             except OSError as error:
                 logger.warning("cannot delete old files from the file store: %s", error)
             await asyncio.sleep(3600)

@@ -5,13 +5,17 @@ import logging
 import zlib
 from array import array
 from dataclasses import dataclass
+from typing import Literal
+
+from msgspec.structs import replace
 
 from ..broker.member import Member
 from ..render.prompts import Rendered
 from ..schemas import wire
+from ..schemas.batches import row_id
 from ..schemas.errors import BrokerUnavailable, Refusal
-from ..schemas.fold import MAX_LIFE_S, JobState
-from ..schemas.lanes import TOP_PRIORITY, lane_of
+from ..schemas.fold import MAX_KEEP_S, MAX_LIFE_S, JobState
+from ..schemas.lanes import TOP_PRIORITY, Lane, lane_of
 from ..store.files import FileStore
 from .admission import Seat
 from .auth import Caller
@@ -22,6 +26,9 @@ from .sweeper import Sweeper
 logger = logging.getLogger("fairlane.api")
 
 _AFFINITY_TOKENS = 64
+
+# A row outlasts its batch by this much, so that the feeder is first to end it.
+_ROW_SLACK_S = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +45,8 @@ class Order:
     client_waits: bool
     metadata: dict[str, str] | None
     retry_of: str | None = None
+    # What a webhook would call it.
+    kind: Literal["job", "response"] = "job"
 
 
 class Intake:
@@ -74,6 +83,21 @@ class Intake:
             raise
         finally:
             queue.admission.vacate(job_id)
+
+    async def ticket_for_row(self, order: Order, row: wire.Row, ends_at: float) -> wire.Accepted:
+        """Writes the ticket of a batch's row, which faces no admission. Returns its event."""
+        job_id, seat = (
+            row_id(row.batch, row.position),
+            Seat(Lane.BATCH, order.caller.tenant, 0, None),
+        )
+        spec = self._accepted(
+            order, seat, job_id, await self._write_ticket(order, seat, job_id), None
+        )
+        timeout_s = min(spec.timeout_s, max(0.0, ends_at - self._member.now()) + _ROW_SLACK_S)
+        # Until its outcome is collected, the job is the only copy of it.
+        keep_s = max(spec.keep_s, MAX_KEEP_S / 3)
+        ttl_s = order.ttl_s or timeout_s
+        return replace(spec, row=row, ttl_s=ttl_s, timeout_s=timeout_s, keep_s=keep_s)
 
     def on_end(self, job: JobState) -> None:
         self._sweeper.forget(job.id)
@@ -127,4 +151,5 @@ class Intake:
             metadata=order.metadata,
             retry_of=order.retry_of,
             shaped=rendered.is_shaped,
+            notify=order.kind if order.caller.settings.webhook and not order.client_waits else None,
         )

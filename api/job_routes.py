@@ -26,6 +26,7 @@ from .outgoing import (
     frame,
     job_headers,
     json_response,
+    list_response,
     until_disconnect,
     written,
 )
@@ -135,9 +136,7 @@ async def job_list(
         await _public(service, found, with_result=not files_named(found.job.journal))
         for found in jobs[:limit]
     ]
-    first_id, last_id = (page[0]["id"], page[-1]["id"]) if page else (None, None)
-    ends = {"first_id": first_id, "last_id": last_id, "has_more": len(jobs) > limit}
-    return json_response({"object": "list", "data": page, **ends})
+    return list_response(page, [each["id"] for each in page], len(jobs) > limit)
 
 
 async def _public(service: Service, found: Found, with_result: bool = True) -> dict[str, Any]:

@@ -7,12 +7,19 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ..schemas.policy import Policy
-from ..schemas.requests import DetokenizeRequest, JobRequest, TokenizeRequest
+from ..schemas.requests import BatchRequest, DetokenizeRequest, JobRequest, TokenizeRequest
 from .incoming import REQUEST_TYPES
 from .priority import HEADER
 
 _REFERENCE = "#/components/schemas/{model}"
-_BODIES = (*REQUEST_TYPES.values(), TokenizeRequest, DetokenizeRequest, JobRequest, Policy)
+_BODIES = (
+    *REQUEST_TYPES.values(),
+    TokenizeRequest,
+    DetokenizeRequest,
+    JobRequest,
+    BatchRequest,
+    Policy,
+)
 
 
 def takes(body: type[BaseModel], prioritised: bool = True) -> dict[str, Any]:

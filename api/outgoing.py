@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
@@ -44,6 +44,11 @@ def json_response(
     if writing.values <= _INLINE_VALUES:
         return Response(b"".join(writing.chunks()), status, headers, "application/json")
     return StreamingResponse(written(writing), status, headers, "application/json")
+
+
+def list_response(page: Sequence[object], ids: Sequence[str], has_more: bool) -> Response:
+    ends = {"first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else None}
+    return json_response({"object": "list", "data": page, **ends, "has_more": has_more})
 
 
 def frame(data: object, fields: str = "") -> Writing:

@@ -1,11 +1,17 @@
-"""The public picture of a job and of a queue."""
+"""The public picture of a job, a batch and a queue."""
 
 from collections import Counter
+from typing import Any
+
+import msgspec
 
 from ..render import replies
+from ..render.response_output import token_usage
+from ..schemas.batches import BatchState, Phase
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import Lane
 from ..schemas.replies import Job, JobError, LaneReport, ModelReport, Usage, WorkerReport
+from ..store.batch_files import result_file_id
 from .model_queue import ModelQueue
 
 
@@ -29,6 +35,7 @@ def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
         error=JobError(code=job.error.code, message=job.error.message) if job.error else None,
         metadata=spec.metadata,
         retry_of=spec.retry_of,
+        batch_id=spec.row and spec.row.batch,
         tenant=spec.tenant,
     )
     if job.status is Status.QUEUED and job.id in queue.backlog:
@@ -41,6 +48,42 @@ def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
     return public
 
 
+def describe_batch(queue: ModelQueue, batch: BatchState, now: float) -> dict[str, Any]:
+    spec, done = batch.spec, batch.completed + batch.failed
+    has_files = batch.ended and batch.phase is not Phase.FAILED
+    times = {f"{phase}_at": batch.times.get(phase) for phase in list(Phase)[1:]}
+    errors = list(map(msgspec.structs.asdict, batch.errors))
+    eta_s = None
+    if batch.phase is Phase.IN_PROGRESS and batch.completed:
+        eta_s = round((now - batch.times[batch.phase]) * (batch.total - done) / done, 1)
+    return {
+        "id": batch.id,
+        "object": "batch",
+        "status": batch.phase,
+        "endpoint": spec.url,
+        "model": queue.model.name,
+        "input_file_id": spec.input_file_id,
+        "output_file_id": result_file_id(batch, "output")
+        if has_files and batch.completed
+        else None,
+        "error_file_id": result_file_id(batch, "errors") if has_files and batch.failed else None,
+        "errors": {"object": "list", "data": errors} if errors else None,
+        "completion_window": spec.window,
+        "created_at": int(batch.created_at),
+        "expires_at": int(batch.expires_at),
+        **{name: at and int(at) for name, at in times.items()},
+        "request_counts": {
+            "total": batch.total,
+            "completed": batch.completed,
+            "failed": batch.failed,
+        },
+        "usage": token_usage(batch.input_tokens, batch.output_tokens),
+        "eta_s": eta_s,
+        "metadata": spec.metadata,
+        "retry_of": spec.retry_of,
+    }
+
+
 def describe_queue(queue: ModelQueue, now: float) -> ModelReport:
     oldest: dict[Lane, float] = {}
     running: Counter[Lane] = Counter()
@@ -51,12 +94,15 @@ def describe_queue(queue: ModelQueue, now: float) -> ModelReport:
             owned[job.owner] += 1
         else:
             oldest.setdefault(job.spec.lane, job.created_at)
+    depths = queue.backlog.lane_depth + Counter(
+        {Lane.BATCH: sum(map(len, queue.backlog.rows.values()))}
+    )
     weights = queue.rules.lane_weights
     work = {lane: meter.total(now) for lane, meter in queue.work.items()}
     all_work = sum(work.values())
     lanes = {
         lane: LaneReport(
-            depth=queue.backlog.lane_depth[lane],
+            depth=depths[lane],
             running=running[lane],
             oldest_wait_s=max(0.0, now - oldest.get(lane, now)),
             configured_share=weights[lane] / sum(weights.values()),

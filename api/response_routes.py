@@ -17,7 +17,15 @@ from .incoming import Door
 from .job_routes import IdempotencyKey, PageLimit
 from .model_queue import Found
 from .openapi import takes
-from .outgoing import EventStream, follow_journal, frame, job_headers, json_response, written
+from .outgoing import (
+    EventStream,
+    follow_journal,
+    frame,
+    job_headers,
+    json_response,
+    list_response,
+    written,
+)
 from .service import Idempotency, Service
 
 
@@ -104,9 +112,7 @@ def add_response_routes(app: FastAPI, door: Door) -> None:
             raise invalid("after", "`after` is not the id of an input item of this response.")
         start = ids.index(after) + 1 if after else 0
         page = items[start : start + limit]
-        first_id, last_id = (page[0]["id"], page[-1]["id"]) if page else (None, None)
-        ends = {"first_id": first_id, "last_id": last_id, "has_more": start + limit < len(items)}
-        return json_response({"object": "list", "data": page, **ends})
+        return list_response(page, ids[start : start + limit], start + limit < len(items))
 
 
 async def _events(

@@ -25,6 +25,7 @@ from ..schemas.fold import Status
 from ..schemas.requests import GenerationRequest, JobRequest
 from ..schemas.responses import ResponsesRequest
 from ..store.files import FileStore
+from ..store.uploads import Uploads
 from ..store.view import JobView
 from ..store.view_file import Selection, age
 from .auth import Caller
@@ -66,6 +67,11 @@ class Idempotency(NamedTuple):
         encoded = msgspec.json.encode(request, order="sorted")
         return cls(key, hashlib.sha256(encoded).hexdigest()[:32])
 
+    def require_same(self, digest: str | None) -> None:
+        if digest != self.digest:
+            message = "This Idempotency-Key was already used with a different request."
+            raise Refusal(422, "idempotency_key_reused", message, param="Idempotency-Key")
+
 
 class Service:
     def __init__(
@@ -74,27 +80,28 @@ class Service:
         self.member = member
         self.queues: dict[str, ModelQueue] = {}
         self.sweeper = Sweeper(member, self.queues.values())
-        self._intake = Intake(member, files, self.sweeper)
+        self.intake = Intake(member, files, self.sweeper)
         for model, view in views:
             tickets = Tickets(member, model.name, files.read, reuse=True)
-            on_end = self._intake.on_end
+            on_end = self.intake.on_end
             self.queues[model.name] = ModelQueue(member, model, view, tickets, caps, on_end)
         self.results = Results(files)
+        self.uploads = Uploads(files)
         self.started_at = int(time.time())
         self.ready = False
         self.closing = False
         self.ignored_priority_headers = 0
-        self._files = files
+        self.files = files
         # Few, since each may hold a large prompt's encoding.
         self._threads = ThreadPoolExecutor(2, "render")
         self._light_threads = ThreadPoolExecutor(8, "render-light")
         self._submitting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self) -> None:
-        self.ready = True
+        self.ready, self.member.fronts = True, tuple(self.queues)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.sweeper.run())
-            await keep_house(self._files, [queue.view for queue in self.queues.values()])
+            await keep_house(self.files, [queue.view for queue in self.queues.values()])
 
     def close(self) -> None:
         """End every wait and stream."""
@@ -187,16 +194,14 @@ class Service:
     ) -> Found:
         async def accept(job_id: str) -> Found:
             order = await make_order()
-            return Found(order.queue, await self._intake.accept(order, job_id, key and key.digest))
+            return Found(order.queue, await self.intake.accept(order, job_id, key and key.digest))
 
         if key is None:
             return await accept(f"job_{uuid.uuid4().hex}")
         job_id = f"job_{hashlib.sha256(wire.encode([tenant, key.key])).hexdigest()[:32]}"
         async with self._submitting.setdefault(job_id, asyncio.Lock()):
             found = self._lookup(job_id) or await accept(job_id)
-        if found.job.spec.request_digest != key.digest:
-            message = "This Idempotency-Key was already used with a different request."
-            raise Refusal(422, "idempotency_key_reused", message, param="Idempotency-Key")
+        key.require_same(found.job.spec.request_digest)
         return found
 
     def _lookup(self, job_id: str) -> Found | None:
@@ -225,6 +230,7 @@ class Service:
             timeout_s=(job and job.timeout_s) or body.timeout_s or window_s,
             stream=bool(body.stream),
             client_waits=waits,
+            kind="job" if job else "response",
             metadata=job.metadata if job else response.metadata if response else None,
         )
 

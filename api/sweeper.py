@@ -20,13 +20,16 @@ class Sweeper:
     def __init__(self, member: Member, queues: Collection[ModelQueue]) -> None:
         self._member = member
         self._queues = queues
-        self._abandoned: dict[str, tuple[wire.Cancelled, float]] = {}
+        self._abandoned: dict[str, tuple[wire.Event, float]] = {}
         self._urged = asyncio.Event()
 
     def abandon(self, job_id: str, why: str) -> None:
         """Cancel a job as soon as the broker allows, even one whose `accepted` is yet to land."""
         self._abandoned[job_id] = (wire.Cancelled(job_id, why), self._member.now() + HORIZON_S)
         self._urged.set()
+
+    def abandon_batch(self, batch_id: str) -> None:
+        self._abandoned[batch_id] = (wire.BatchCancelled(batch_id), self._member.now() + HORIZON_S)
 
     def forget(self, job_id: str) -> None:
         self._abandoned.pop(job_id, None)
@@ -45,7 +48,9 @@ class Sweeper:
             queue.follow_policy()
             live = queue.view.live
             events: list[wire.Event] = [expiry(j) for j in queue.overdue(now, _EXPIRIES_AT_ONCE)]
-            events += [event for event, _ in self._abandoned.values() if event.id in live]
+            batches = queue.view.batches
+            abandoned = (event for event, _ in self._abandoned.values())
+            events += [each for each in abandoned if each.id in live or each.id in batches]
             if dead := {replica for replica in queue.waiters if member.roster.is_dead(replica)}:
                 why = "The API replica on which its client waited has gone."
                 events += [

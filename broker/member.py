@@ -66,6 +66,8 @@ class Member:
         self.control: dict[bytes, bytes] = {}
         # Workers set this, and it goes out with each heartbeat.
         self.capacity: wire.Capacity | None = None
+        # API replicas set this once they are ready.
+        self.fronts: tuple[str, ...] = ()
         # Set once everything that was in the log at start-up has been read.
         self.caught_up = asyncio.Event()
         self.connected = False
@@ -213,7 +215,8 @@ class Member:
         self.policy_record = record
 
     async def _beat(self) -> None:
-        beat = wire.Heartbeat(wire.VERSION, self.id, self._lease_s, self.capacity, self._leaving)
+        state = (self._lease_s, self.capacity, self._leaving, self.fronts)
+        beat = wire.Heartbeat(wire.VERSION, self.id, *state)
         position = await self.append(self.topics.heartbeats, wire.encode(beat))
         self._clock_offset = position.at - time.monotonic()
         self.connected = True

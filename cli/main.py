@@ -12,6 +12,7 @@ import click
 from ..engine.interface import EngineSettings
 from ..schemas.errors import FatalError, StartOver
 from .bench import bench
+from .run import run
 from .settings import Common, Http, common_flags, engine_flags, http_flags
 from .simulate import simulate
 
@@ -52,6 +53,7 @@ def worker(**flags: Any) -> None:
     _run(flags, api=False, worker=True)
 
 
+fairlane.add_command(run)
 fairlane.add_command(bench)
 fairlane.add_command(simulate)
 
@@ -83,14 +85,14 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     folder = str(parts.models[0][1])
     engine = _pick(EngineSettings, flags | {"model_folder": folder}) if worker else None
 
-    async def run() -> None:
+    async def work() -> None:
         await Process(parts).run(http, engine)
 
     # What is loaded by now stays for good, and requests leave few cycles behind.
     gc.freeze()
     gc.set_threshold(10_000)
     try:
-        uvloop.run(run())
+        uvloop.run(work())
     except StartOver as reason:
         logging.getLogger("fairlane").warning("%s; starting over", reason)
         os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..api.app import create_app
+from ..api.batch_desk import BatchDesk
 from ..api.incoming import Door
 from ..api.service import Service
 from ..broker.embedded import EmbeddedLog
@@ -21,6 +22,8 @@ from ..broker.log import Log
 from ..broker.member import Member
 from ..broker.policy_file import PolicyFile
 from ..broker.topics import Topics, model_slug
+from ..consumers.feeder import Feeder
+from ..consumers.webhooks import WebhookSender
 from ..consumers.worker import Worker
 from ..engine.client import start_engine
 from ..engine.interface import EngineSettings
@@ -153,6 +156,10 @@ class Process:
                 "add tenants with --config, or pass --allow-open"
             )
         self._spawn(service.run())
+        for name, queue in service.queues.items():
+            desk, view = BatchDesk(service, queue), queue.view
+            self._spawn(Feeder(member, name, view, parts.files, desk, http.max_body_bytes).run())
+            self._spawn(WebhookSender(member, name, view).run())
         print(_welcome(listener.url, views[0][0], bool(member.policy.tenants)), flush=True)
 
     async def _settle_in(self, member: Member) -> None:

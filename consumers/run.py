@@ -36,8 +36,8 @@ class Run:
         self._has_published = False
         self._outputs: list[wire.Event] = []
         self._last_word: wire.Event | None = None
-        # A client that waits for the whole reply is not watching; any other may be.
-        watched = self.job.spec.stream or self.job.spec.waiter is None
+        # Nobody watches a batch's row, or a job whose client waits for the whole reply.
+        watched = self.job.spec.stream or not (self.job.spec.waiter or self.job.spec.row)
         # After a crash, output is the proof that this job was not the cause.
         self._watched = watched or self.job.crashes > 0
         self.on_trial = self.job.is_suspect
@@ -66,7 +66,7 @@ class Run:
                     prompt=prompt,
                     sampling=ticket.sampling,
                     standing=self._holding.standing,
-                    arrived_at=job.created_at,
+                    arrived_at=job.turn,
                     watched=job.spec.stream,
                     generated=list(folded.token_ids),
                     on_trial=self.on_trial,

@@ -121,7 +121,8 @@ class EventWriter:
         else:
             response = self.response("completed") | {"completed_at": int(job.finished_at or 0)}
         output = list(map(self._item_json, self._items))
-        return response | {"output": output, "usage": _usage(job) if job.attempt else None}
+        usage = token_usage(job.spec.prompt_tokens, sum(job.positions)) if job.attempt else None
+        return response | {"output": output, "usage": usage}
 
     def _output(self, piece: Piece) -> Iterator[Json]:
         self._unplaced += piece.scores
@@ -207,8 +208,7 @@ def history_after(source: Source) -> list[Json]:
     return [*source.shape.items, *whole_response(unscored)["output"]]
 
 
-def _usage(job: JobState) -> Json:
-    prompt, generated = job.spec.prompt_tokens, sum(job.positions)
+def token_usage(prompt: int, generated: int) -> Json:
     return {
         "input_tokens": prompt,
         "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},

@@ -18,6 +18,9 @@ class Backlog:
         self._rules = rules
         self._jobs: dict[str, JobState] = {}
         self._flows: dict[Flow, SortedList] = {}
+        # For each batch, its rows' turns by id. Rows have a cap of their own, so the counts that
+        # follow leave them out.
+        self.rows: dict[str, dict[str, float]] = {}
         self.lane_depth: Counter[Lane] = Counter()
         self.tenant_depth: Counter[str] = Counter()
         self.prompt_tokens = 0
@@ -41,7 +44,7 @@ class Backlog:
         All jobs age at one rate, so their order is fixed and needs no clock.
         """
         handicap = 0.0 if self._rules.discipline == "fcfs" else self._rules.aging_s
-        return (job.created_at + job.spec.priority * handicap, job.spec.ticket_offset, job.id)
+        return (job.turn + job.spec.priority * handicap, job.spec.ticket_offset, job.id)
 
     def set_rules(self, rules: ShareRules) -> None:
         before, self._rules = self._rules, rules
@@ -104,6 +107,13 @@ class Backlog:
         return self._rules.lane_weights[flow.lane] * weight(flow.tenant) / in_lane
 
     def _count(self, job: JobState, step: int) -> None:
+        if row := job.spec.row:
+            turns = self.rows.setdefault(row.batch, {})
+            if step > 0:
+                turns[job.id] = job.turn
+            elif turns.pop(job.id) is not None and not turns:
+                del self.rows[row.batch]
+            return
         self.lane_depth[job.spec.lane] += step
         self.tenant_depth[job.spec.tenant] += step
         self.prompt_tokens += step * job.spec.prompt_tokens

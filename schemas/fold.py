@@ -84,6 +84,11 @@ class JobState(msgspec.Struct, gc=False):
         return self.crashes >= SUSPECT_AFTER_CRASHES
 
     @property
+    def turn(self) -> float:
+        """The time from which its place in line counts."""
+        return self.spec.row.turn if self.spec.row else self.created_at
+
+    @property
     def start_by(self) -> float:
         return self.created_at + self.spec.ttl_s
 
@@ -163,7 +168,7 @@ def _is_valid(job: JobState, event: Event, at: float) -> bool:
         case wire.TimedOut():
             return at > job.finish_by
         case wire.Shed():
-            return job.attempt == 0
+            return job.attempt == 0 and job.spec.row is None
         case _:
             return isinstance(event, wire.Cancelled | wire.Unreadable)
 

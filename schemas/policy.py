@@ -1,11 +1,13 @@
 """The operator's policy: lanes, limits and tenants."""
 
+import base64
 import hashlib
 import re
 import tomllib
 from datetime import datetime, time
 from functools import cached_property
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import (
@@ -28,6 +30,7 @@ OPEN_TENANT = "default"
 
 _DEFAULT_TTL_S = {Lane.INTERACTIVE: 60.0, Lane.STANDARD: 3600.0, Lane.BATCH: 86400.0}
 _HASHED = "sha256:"
+_HIDDEN = "(unchanged)"
 
 
 class InvalidPolicy(Exception):
@@ -65,6 +68,7 @@ class Queue(_Section):
     policy: Discipline = "wfq"
     capacity: _Count = 10_000
     max_queued_tokens: _Count = 100_000_000
+    max_batch_rows: _Count = 10_000
     interactive_quota: _Fraction = 0.6
     throttle_at: _Fraction = 0.7
     refuse_at: _Fraction = 0.9
@@ -134,6 +138,41 @@ class Override(_Section):
         return time_of_day >= self.start or time_of_day < self.end
 
 
+class Webhook(_Section):
+    url: str
+    # Unlike a key it cannot be hashed, since every replica signs with it.
+    secret: Annotated[str, Field(pattern=r"^[!-~]{8,256}$", repr=False)]
+
+    @field_validator("url")
+    @classmethod
+    def _is_http(cls, url: str) -> str:
+        try:
+            parts = urlsplit(url)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                return url
+        except ValueError:
+            pass
+        raise ValueError("it must be an http or https URL")
+
+    @field_validator("secret")
+    @classmethod
+    def _decodes(cls, secret: str) -> str:
+        try:
+            _signing_key(secret)
+        except ValueError:
+            raise ValueError("what follows `whsec_` must be base64") from None
+        return secret
+
+    @property
+    def key(self) -> bytes:
+        return _signing_key(self.secret)
+
+
+def _signing_key(secret: str) -> bytes:
+    encoded = secret.removeprefix("whsec_")
+    return secret.encode() if encoded == secret else base64.b64decode(encoded, validate=True)
+
+
 class Tenant(_Section):
     # Hashed as they are read, so that no key ever leaves the process.
     keys: tuple[Annotated[str, AfterValidator(_as_hash)], ...] = ()
@@ -145,6 +184,9 @@ class Tenant(_Section):
     requests_per_minute: _Count | None = None
     tokens_per_minute: _Count | None = None
     min_tokens_per_s: _Rate | None = None
+    max_batches: _Count = 100
+    max_stored_bytes: _Count = 20 * 1024**3
+    webhook: Webhook | None = None
 
 
 class Policy(_Section):
@@ -193,6 +235,25 @@ class Policy(_Section):
 
     def as_json(self, *, only_stated: bool = False) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True, exclude_unset=only_stated)
+
+    def shown(self) -> dict[str, Any]:
+        """For an admin to read, edit and send back."""
+        settings = self.as_json()
+        for tenant in settings["tenants"].values():
+            if "webhook" in tenant:
+                tenant["webhook"]["secret"] = _HIDDEN
+        return settings
+
+    def with_secrets_of(self, current: "Policy") -> "Policy":
+        """Puts back the secrets that `shown` hid."""
+        settings = self.as_json(only_stated=True)
+        for name, tenant in self.tenants.items():
+            if tenant.webhook and tenant.webhook.secret == _HIDDEN:
+                if not (known := current.tenants.get(name, Tenant()).webhook):
+                    key = f"tenants.{name}.webhook.secret"
+                    raise InvalidPolicy(key, f"`{key}` has no earlier value to keep.")
+                settings["tenants"][name]["webhook"]["secret"] = known.secret
+        return parse_policy(settings)
 
 
 def parse_policy(settings: object) -> Policy:

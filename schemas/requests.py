@@ -1,4 +1,4 @@
-"""The bodies of chat, completions, the token routes and jobs."""
+"""The bodies of chat, completions, the token routes, jobs and batches."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -197,13 +197,37 @@ class DetokenizeRequest(Body):
     tokens: TokenIds
 
 
+class ExpiresAfter(Body):
+    anchor: Literal["created_at"]
+    seconds: int = Field(ge=3600, le=30 * 86400)
+
+
+class BatchRequest(Body):
+    input_file_id: str
+    endpoint: Route = Field(strict=False)
+    completion_window: str = Field(default="24h", pattern=r"^[1-9][0-9]{0,5}[smh]$")
+    metadata: Metadata | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+    @property
+    def window_s(self) -> int:
+        count, unit = self.completion_window[:-1], self.completion_window[-1]
+        return int(count) * {"s": 1, "m": 60, "h": 3600}[unit]
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.window_s > MAX_LIFE_S:
+            raise invalid("completion_window", "`completion_window` must be at most 72h.")
+        return self
+
+
 class JobRequest(Body):
     model_config = ConfigDict(extra="forbid")
 
     body: dict[str, Any] = Field(description="The request that `url` would take.")
-    url: Route = Field(Route.CHAT, strict=False)
+    url: Route = Field(default=Route.CHAT, strict=False)
     lane: Annotated[Lane, Field(strict=False)] | None = None
     priority: Priority | None = None
-    ttl_s: Seconds | None = Field(None, description="How long the job may wait to start.")
-    timeout_s: Seconds | None = Field(None, description="How long the job may take in all.")
+    ttl_s: Seconds | None = Field(default=None, description="How long it may wait to start.")
+    timeout_s: Seconds | None = Field(default=None, description="How long it may take in all.")
     metadata: Metadata | None = None

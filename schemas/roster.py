@@ -1,5 +1,7 @@
 """Who is alive, judged from the heartbeats in the log and never from a local clock."""
 
+import hashlib
+
 from .wire import Capacity, Heartbeat
 
 HEARTBEAT_S = 1.0
@@ -54,6 +56,15 @@ class Roster:
             and not beat.leaving
             and self._now - heard_at <= 3 * HEARTBEAT_S
         }
+
+    def is_in_charge(self, model: str, subject: str) -> bool:
+        """Whether a chore falls to this API replica. Around a death, two may think so."""
+        peers = (p for p, (beat, _) in self._last.items() if model in beat.fronts)
+        replicas = {self._own_id, *(peer for peer in peers if not self.is_dead(peer))}
+        chosen = min(
+            replicas, key=lambda each: hashlib.sha256(f"{each} {subject}".encode()).digest()
+        )
+        return chosen == self._own_id
 
     def _silence_s(self, heard_at: float) -> float:
         return self._now - max(heard_at, self._listening_since)

@@ -98,6 +98,31 @@ class TicketHeader(_Wire, frozen=True):
     file: str | None = None
 
 
+class Row(_Wire, frozen=True):
+    """Where a job stands in its batch."""
+
+    batch: str
+    # In the order of feeding.
+    position: int
+    custom_id: str
+    # It waits as if it had been accepted at this time, so that batches take turns.
+    turn: float
+
+
+class LineError(_Wire, frozen=True):
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class Segment(_Wire, frozen=True):
+    """Two files of result lines."""
+
+    output: str | None = None
+    errors: str | None = None
+
+
 class _Event(_Wire, frozen=True, tag_field="type"):
     id: str
 
@@ -131,6 +156,9 @@ class Accepted(_Event, frozen=True, tag="accepted"):
     retry_of: str | None = None
     # The reply cannot be made from the events alone; it needs the ticket too.
     shaped: bool = False
+    row: Row | None = None
+    # The kind of webhook that its ending calls for.
+    notify: Literal["job", "response"] | None = None
 
     @property
     def flow(self) -> Flow:
@@ -213,11 +241,79 @@ class Deleted(_Event, frozen=True, tag="deleted"):
     pass
 
 
+class Notified(_Event, frozen=True, tag="notified"):
+    """The webhook for a job or a batch was delivered, or given up."""
+
+
+class BatchCreated(_Event, frozen=True, tag="batch_created"):
+    tenant: str
+    url: Route
+    input_file_id: str
+    # As the client wrote it, and in seconds.
+    window: str
+    window_s: float
+    output_life_s: int
+    sent_at: float
+    metadata: dict[str, str] | None = None
+    request_digest: str | None = None
+    notify: bool = False
+    retry_of: str | None = None
+    # Only the rows that this file of results names are run.
+    only_file_id: str | None = None
+
+
+class BatchValidated(_Event, frozen=True, tag="batch_validated"):
+    rows_file: str
+    total: int
+
+
+class RowRefused(_Event, frozen=True, tag="row_refused"):
+    position: int
+    custom_id: str
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+
+
+class BatchCollected(_Event, frozen=True, tag="batch_collected"):
+    number: int
+    positions: tuple[int, ...]
+    segment: Segment
+
+
+class BatchCancelled(_Event, frozen=True, tag="batch_cancelled"):
+    pass
+
+
+class BatchExpired(_Event, frozen=True, tag="batch_expired"):
+    pass
+
+
+class BatchFinished(_Event, frozen=True, tag="batch_finished"):
+    """Its output and error files are in place."""
+
+
+class BatchFailed(_Event, frozen=True, tag="batch_failed"):
+    errors: tuple[LineError, ...]
+
+
 class Unreadable(_Event, frozen=True, tag="unreadable"):
     """Never written. A reader puts it in place of an event that it cannot decode."""
 
     problem: str
 
+
+BatchEvent = (
+    BatchCreated
+    | BatchValidated
+    | RowRefused
+    | BatchCollected
+    | BatchCancelled
+    | BatchExpired
+    | BatchFinished
+    | BatchFailed
+)
 
 Event = (
     Accepted
@@ -231,6 +327,8 @@ Event = (
     | TimedOut
     | Shed
     | Deleted
+    | Notified
+    | BatchEvent
     | Unreadable
 )
 
@@ -261,6 +359,8 @@ class Heartbeat(_Wire, frozen=True):
     # Only from workers.
     capacity: Capacity | None = None
     leaving: bool = False
+    # From API replicas: the models whose batches and webhooks they see to.
+    fronts: tuple[str, ...] = ()
 
 
 class PolicyRecord(_Wire, frozen=True):

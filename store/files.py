@@ -1,10 +1,14 @@
 """The file store, for anything too large for a record. Every method blocks."""
 
 import os
+import shutil
+import tempfile
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -12,8 +16,31 @@ from fsspec.implementations.local import LocalFileSystem
 from ..schemas.errors import FatalError, first_line
 
 _MARKER = "marker"
-_TICKETS, _SCORES = "tickets", "scores"
+_TICKETS, _SCORES, _BATCHES = "tickets", "scores", "batches"
 _DAY_S = 86400
+_CHUNK_BYTES = 4 * 1024 * 1024
+
+# Object stores take a file in parts, and a writer holds one in memory.
+_PART_BYTES = 8 * 1024 * 1024
+
+
+def batch_folder(batch_id: str, created_at: float) -> str:
+    return f"{_BATCHES}/{int(created_at // _DAY_S)}/{batch_id}"
+
+
+def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # each back end has errors of its own
+        raise OSError(first_line(error)) from error
 
 
 class FileStore:
@@ -21,11 +48,13 @@ class FileStore:
 
     def __init__(self, url: str) -> None:
         try:
-            self._fs, self._root = fsspec.url_to_fs(url)
-            if not self._fs.exists(self._path(_MARKER)):
-                self._write(_MARKER, uuid.uuid4().hex.encode())
-            # Processes that read the same marker share the same store.
-            self.marker = self.read(_MARKER)
+            self._fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
+            try:
+                # Processes that read the same marker share the same store.
+                self.marker = self.read(_MARKER)
+            except FileNotFoundError:
+                self.write(_MARKER, [uuid.uuid4().hex.encode()], replace=False)
+                self.marker = self.read(_MARKER)
         except (OSError, ValueError, ImportError) as error:
             raise FatalError(f"cannot use --files-url: {first_line(error)}") from error
 
@@ -36,28 +65,77 @@ class FileStore:
     def put_scores(self, data: bytes) -> str:
         return self._put(_SCORES, ".bin", data)
 
-    def read(self, name: str) -> bytes:
-        return self._fs.cat_file(self._path(name))
+    def write(self, name: str, chunks: Iterable[bytes], replace: bool = True) -> int:
+        """The file is durable, and appears whole or not at all. Returns its size."""
+        path = self._path(name)
+        if not isinstance(self._fs, LocalFileSystem):
+            with tempfile.TemporaryFile() as spool:
+                spool.writelines(chunks)
+                self._send(spool, path)
+                return spool.tell()
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        partial = Path(f"{path}.{uuid.uuid4().hex[:8]}.part")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(chunks)
+                file.flush()
+                os.fsync(file.fileno())
+                size = file.tell()
+            if replace or not os.path.exists(path):
+                partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return size
+
+    @_as_os_error()
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        return self._fs.cat_file(self._path(name), start=start, end=end)
+
+    def chunks(self, name: str, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[bytes]:
+        """Holds nothing open between chunks."""
+        with _as_os_error():
+            size = self._fs.size(self._path(name))
+        for start in range(0, size, chunk_bytes):
+            yield self.read(name, start, min(size, start + chunk_bytes))
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        """Of a file that ends in a line feed."""
+        begun: list[bytes] = []
+        for chunk in self.chunks(name, _CHUNK_BYTES // 16):
+            *whole, rest = chunk.split(b"\n")
+            for line in whole:
+                yield b"".join([*begun, line])
+                begun.clear()
+            begun.append(rest)
 
     def delete_job_files(self, before: float) -> None:
-        for folder in (_TICKETS, _SCORES):
+        for folder in (_TICKETS, _SCORES, _BATCHES):
             for day in self.names(folder):
                 if day.isdigit() and (int(day) + 1) * _DAY_S < before:
                     self.delete(f"{folder}/{day}")
 
     def upload(self, source: Path, name: str) -> None:
-        self._fs.put_file(str(source), self._new_path(name))
+        with source.open("rb") as file:
+            self.write(name, chunks_of(file))
 
     def download(self, name: str, target: Path) -> None:
-        self._fs.get_file(self._path(name), str(target))
+        with target.open("wb") as file:
+            file.writelines(self.chunks(name))
 
+    @_as_os_error()
     def names(self, folder: str) -> list[str]:
-        self._fs.invalidate_cache(self._path(folder))
         with suppress(FileNotFoundError):
             paths = self._fs.ls(self._path(folder), detail=False)
             return [path.rstrip("/").rpartition("/")[2] for path in paths]
         return []
 
+    @_as_os_error()
+    def folder_bytes(self, folder: str) -> int:
+        with suppress(FileNotFoundError):
+            return sum(each["size"] for each in self._fs.ls(self._path(folder), detail=True))
+        return 0
+
+    @_as_os_error()
     def delete(self, name: str) -> None:
         # Another replica may be deleting it too.
         with suppress(FileNotFoundError):
@@ -66,23 +144,23 @@ class FileStore:
     def _put(self, folder: str, suffix: str, data: bytes) -> str:
         """Filed by day, so that old ones are easy to find."""
         name = f"{folder}/{int(time.time() // _DAY_S)}/{uuid.uuid4().hex}{suffix}"
-        self._write(name, data)
+        self.write(name, [data])
         return name
+
+    @_as_os_error()
+    def _send(self, spool: IO[bytes], path: str) -> None:
+        spool.seek(0)
+        remote = self._fs.open(path, "wb", block_size=_PART_BYTES)
+        try:
+            shutil.copyfileobj(spool, remote)
+        except BaseException:
+            # Closing would publish what has been sent so far.
+            remote.closed = True
+            remote.discard()
+            raise
+        remote.close()
 
     def _path(self, name: str) -> str:
         if ".." in name.split("/"):
             raise FileNotFoundError(name)
         return f"{self._root.rstrip('/')}/{name}"
-
-    def _new_path(self, name: str) -> str:
-        path = self._path(name)
-        self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
-        return path
-
-    def _write(self, name: str, data: bytes) -> None:
-        with self._fs.open(self._new_path(name), "wb") as file:
-            file.write(data)
-            if isinstance(self._fs, LocalFileSystem):
-                # The job is acknowledged as durable right after this.
-                file.flush()
-                os.fsync(file.fileno())

@@ -1,6 +1,6 @@
 """The job view: the fold's result for one model, cached in SQLite.
 
-Jobs that have not ended are held in memory. The file only spares a restart from reading the whole
+What has not ended is held in memory. The file only spares a restart from reading the whole
 log again, and ended jobs from taking up memory: delete it and it is rebuilt.
 """
 
@@ -15,8 +15,10 @@ from pathlib import Path
 import msgspec
 
 from ..schemas import wire
+from ..schemas.batches import BatchState, fold_batch, note_row
 from ..schemas.errors import FatalError, StartOver
 from ..schemas.fold import HORIZON_S, JobState, fold
+from ..schemas.notices import Notice, notice_of_batch, notice_of_job
 from .snapshots import Snapshots
 from .view_file import Selection, ViewFile, age, is_transient
 
@@ -48,6 +50,11 @@ class JobView:
     ) -> None:
         self.live: dict[str, JobState] = {}
         self.listener: Listener = lambda job, event: None
+        self.batches: dict[str, BatchState] = {}
+        # Called after each change to a batch, or to the status of one of its rows.
+        self.batch_listener: Callable[[BatchState], None] = lambda batch: None
+        # Webhooks that are owed, oldest first.
+        self.notices: dict[str, Notice] = {}
         self.events_folded = 0
         # False while the disk refuses writes.
         self.is_writable = True
@@ -55,6 +62,8 @@ class JobView:
         self._snapshots = snapshots
         self._fetched: Path | None = None
         self._unsaved: dict[str, JobState] = {}
+        self._unsaved_batches: dict[str, BatchState] = {}
+        self._unsaved_notices: dict[str, Notice | None] = {}
         self._changes = 0
         self._next_offset: int | None = None
         self._log_time = 0.0
@@ -88,6 +97,8 @@ class JobView:
             raise FatalError(f"cannot write the job view {file.path}: {error}") from error
         self._next_offset = file.next_offset
         self.live, file.live = {job.id: job for job in file.live}, []
+        self.batches, file.live_batches = {each.id: each for each in file.live_batches}, []
+        self.notices, file.notices = {each.id: each for each in file.notices}, []
         for job in self.live.values():
             self.listener(job, None)
         return file.next_offset
@@ -122,6 +133,24 @@ class JobView:
         jobs += (j for j in self._unsaved.values() if selection.holds(j) and not j.forgotten(now))
         return sorted(jobs, key=age, reverse=selection.newest_first)[:limit]
 
+    def get_batch(self, batch_id: str) -> BatchState | None:
+        if batch := self.batches.get(batch_id) or self._unsaved_batches.get(batch_id):
+            return batch
+        with self._guarded():
+            return self.file.get_batch(batch_id)
+
+    def page_batches(
+        self, tenant: str, after: BatchState | None, now: float, limit: int
+    ) -> list[BatchState]:
+        """Newest first."""
+        before, unsaved = age(after) if after else (float("inf"), ""), self._unsaved_batches
+        with self._guarded():
+            saved = self.file.batches_before(tenant, before)
+            kept = (each for each in saved if each.id not in unsaved and not each.forgotten(now))
+            batches = list(itertools.islice(kept, limit))
+        batches += (b for b in unsaved.values() if b.spec.tenant == tenant and age(b) < before)
+        return sorted(batches, key=age, reverse=True)[:limit]
+
     def save(self) -> None:
         if self._next_offset in (None, self.file.next_offset):
             return
@@ -130,7 +159,8 @@ class JobView:
             with self._guarded():
                 # The margin covers a broker clock that steps back.
                 forget_before = self._log_time - HORIZON_S
-                self.file.save(self._unsaved.values(), self._next_offset, forget_before)
+                changed = (self._unsaved.values(), self._unsaved_batches.values())
+                self.file.save(*changed, self._unsaved_notices, self._next_offset, forget_before)
         except sqlite3.Error as error:
             complaint = f"cannot write the job view {self.file.path}: {error}"
             if len(self._unsaved) - len(self.live) > _MAX_UNSAVED:
@@ -139,7 +169,8 @@ class JobView:
                 logger.error("%s; it is kept in memory until there is room", complaint)
             self.is_writable = False
         else:
-            self._unsaved.clear()
+            for unsaved in (self._unsaved, self._unsaved_batches, self._unsaved_notices):
+                unsaved.clear()
             self._changes, self._saved_at, self.is_writable = 0, time.monotonic(), True
 
     def close(self) -> None:
@@ -151,6 +182,34 @@ class JobView:
         return self.file.topic_id == topic_id and start <= self.file.next_offset <= end
 
     def _apply(self, event: wire.Event, at: float) -> None:
+        if isinstance(event, wire.Notified):
+            if self.notices.pop(event.id, None):
+                self._unsaved_notices[event.id] = None
+        elif isinstance(event, wire.BatchEvent):
+            is_new = isinstance(event, wire.BatchCreated)
+            known = self.get_batch(event.id) if is_new else self.batches.get(event.id)
+            if batch := fold_batch(known, event, at):
+                self._batch_changed(batch)
+        elif isinstance(event, wire.Accepted) and event.row:
+            batch = self.batches.get(event.row.batch)
+            if batch and batch.takes_row(event.row.position, at):
+                self._apply_to_job(event, at)
+        else:
+            self._apply_to_job(event, at)
+
+    def _batch_changed(self, batch: BatchState) -> None:
+        self._changes += 1
+        self._unsaved_batches[batch.id] = self.batches[batch.id] = batch
+        if batch.ended:
+            del self.batches[batch.id]
+            self._owe(notice_of_batch(batch))
+        self.batch_listener(batch)
+
+    def _owe(self, notice: Notice | None) -> None:
+        if notice:
+            self._unsaved_notices[notice.id] = self.notices[notice.id] = notice
+
+    def _apply_to_job(self, event: wire.Event, at: float) -> None:
         for_ended_too = isinstance(event, wire.Accepted | wire.Deleted)
         known = self.get(event.id) if for_ended_too else self.live.get(event.id)
         job = fold(known, event, at)
@@ -162,8 +221,14 @@ class JobView:
             del self.live[job.id]
             if not self._keep_results:
                 self._unsaved[job.id] = msgspec.structs.replace(job, choices=[], journal=[])
-        if not isinstance(event, wire.Deleted):
-            self.listener(job, event)
+        if isinstance(event, wire.Deleted):
+            return
+        self.listener(job, event)
+        if not isinstance(event, wire.Output):
+            self._owe(notice_of_job(job))
+            if job.spec.row and (batch := self.batches.get(job.spec.row.batch)):
+                note_row(batch, job)
+                self._batch_changed(batch)
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import fcntl
 import itertools
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,10 @@ from typing import IO
 
 import msgspec
 
+from ..schemas.batches import BatchState
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import Lane
+from ..schemas.notices import Notice
 
 logger = logging.getLogger("fairlane.view")
 
@@ -33,6 +35,18 @@ CREATE INDEX by_expiry ON jobs (forget_at);
 PRAGMA user_version = {FORMAT_VERSION};
 """
 
+# A file that lacks these is still whole: it was written before any batch or webhook.
+_MORE_SCHEMA = """
+CREATE TABLE IF NOT EXISTS batches (
+    id TEXT PRIMARY KEY, tenant TEXT NOT NULL, created_at REAL NOT NULL, forget_at REAL,
+    state BLOB);
+CREATE INDEX IF NOT EXISTS batches_by_age ON batches (tenant, created_at, id);
+CREATE INDEX IF NOT EXISTS batches_by_expiry ON batches (forget_at);
+CREATE TABLE IF NOT EXISTS notices (id TEXT PRIMARY KEY, state BLOB);
+"""
+
+_decode_batch = msgspec.msgpack.Decoder(BatchState).decode
+_decode_notice = msgspec.msgpack.Decoder(Notice).decode
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(JobState).decode
 
@@ -57,7 +71,7 @@ class Selection:
         return age(job) < age(self.after) if self.newest_first else age(job) > age(self.after)
 
 
-def age(job: JobState) -> tuple[float, str]:
+def age(job: JobState | BatchState) -> tuple[float, str]:
     return job.created_at, job.id
 
 
@@ -68,6 +82,8 @@ class ViewFile:
         self.path, self._lock = _reserve(folder, name)
         self.was_damaged = False
         self.live: list[JobState] = []
+        self.live_batches: list[BatchState] = []
+        self.notices: list[Notice] = []
         self._open()
 
     def get(self, job_id: str) -> JobState | None:
@@ -89,12 +105,39 @@ class ViewFile:
         with closing(self._db.execute(query, values)) as rows:
             yield from (_decode(state) for (state,) in rows)
 
-    def save(self, jobs: Iterable[JobState], next_offset: int, forget_before: float) -> None:
-        """Jobs and offset commit together, so after a crash the file is a true earlier state."""
+    def get_batch(self, batch_id: str) -> BatchState | None:
+        row = self._db.execute("SELECT state FROM batches WHERE id = ?", (batch_id,)).fetchone()
+        return _decode_batch(row[0]) if row else None
+
+    def batches_before(self, tenant: str, before: tuple[float, str]) -> Iterator[BatchState]:
+        query = (
+            "SELECT state FROM batches WHERE tenant = ? AND (created_at, id) < (?, ?) "
+            "ORDER BY created_at DESC, id DESC"
+        )
+        with closing(self._db.execute(query, (tenant, *before))) as rows:
+            yield from (_decode_batch(state) for (state,) in rows)
+
+    def save(
+        self,
+        jobs: Iterable[JobState],
+        batches: Iterable[BatchState],
+        notices: Mapping[str, Notice | None],
+        next_offset: int,
+        forget_before: float,
+    ) -> None:
+        """All commits with the offset, so after a crash the file is a true earlier state."""
         rows = ((j.id, *_columns(j), j.created_at, j.forget_at, _encode(j)) for j in jobs)
         with self._db as db:
             db.executemany("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-            db.execute("DELETE FROM jobs WHERE forget_at < ?", (forget_before,))
+            db.executemany(
+                "INSERT OR REPLACE INTO batches VALUES (?, ?, ?, ?, ?)",
+                ((b.id, b.spec.tenant, b.created_at, b.forget_at, _encode(b)) for b in batches),
+            )
+            db.executemany("DELETE FROM notices WHERE id = ?", zip(notices))
+            owed = ((id, _encode(notice)) for id, notice in notices.items() if notice)
+            db.executemany("INSERT INTO notices VALUES (?, ?)", owed)
+            for table in ("jobs", "batches"):
+                db.execute(f"DELETE FROM {table} WHERE forget_at < ?", (forget_before,))
             db.execute(
                 "UPDATE progress SET topic_id = ?, next_offset = ?", (self.topic_id, next_offset)
             )
@@ -151,6 +194,11 @@ class ViewFile:
         self.topic_id, self.next_offset = self._db.execute("SELECT * FROM progress").fetchone()
         rows = self._db.execute("SELECT state FROM jobs WHERE forget_at IS NULL")
         self.live = sorted((_decode(state) for (state,) in rows), key=age)
+        self._db.executescript(_MORE_SCHEMA)
+        rows = self._db.execute("SELECT state FROM batches WHERE forget_at IS NULL")
+        self.live_batches = sorted((_decode_batch(state) for (state,) in rows), key=age)
+        rows = self._db.execute("SELECT state FROM notices ORDER BY rowid")
+        self.notices = [_decode_notice(state) for (state,) in rows]
 
 
 def is_transient(error: Exception) -> bool:

@@ -9,9 +9,14 @@ from typing import get_args
 import pytest
 
 from fairlane.broker.embedded import EmbeddedLog
+from fairlane.runner.work import Request, Work
 from fairlane.schemas import wire
+from fairlane.schemas.batches import BatchState
 from fairlane.schemas.policy import Policy
 from fairlane.schemas.scores import Rows
+from fairlane.store.batch_files import BatchFiles
+from fairlane.store.files import FileStore
+from fairlane.store.uploads import Uploads
 from fairlane.store.view import JobView
 
 SAMPLES = Path(__file__).parent / "samples" / "v1"
@@ -58,6 +63,26 @@ def test_stored_log_probabilities_keep_their_meaning():
 def test_a_stored_policy_is_still_valid():
     policy = Policy.model_validate(RECORDS["PolicyRecord"][0]["policy"])
     assert (policy.queue.capacity, list(policy.tenant_by_key_hash.values())) == (500, ["acme"])
+
+
+def test_stored_uploads_and_a_batchs_rows_open(tmp_path):
+    files = FileStore(str(shutil.copytree(SAMPLES / "files", tmp_path / "files")))
+    (upload,) = Uploads(files).after("a", None, newest_first=True)
+    assert (upload.filename, files.read(Uploads.content("a", upload.id))) == ("in.jsonl", b"{}\n")
+    spec = wire.decode_events(json.dumps(RECORDS["events"][2]).encode())[0][0]
+    batch = BatchState(spec, 0.0, rows_file="batches/20000/b/rows-a")
+    rows = [(row.custom_id, bytes(row.body)) for row in BatchFiles(files, batch).rows(0)]
+    assert rows == [("x", b'{"prompt": "Hi"}'), ("y", b"null")]
+
+
+def test_a_runs_stored_progress_is_taken_up(tmp_path):
+    shutil.copy(SAMPLES / "progress.sqlite", tmp_path)
+    with closing(Work(tmp_path)) as work:
+        work.load([Request("/a", b"{}", 1), Request("/b", b"{}", 2)], "")
+        assert list(work.outcomes()) == [(1, {"done": True})]
+        assert [(*part[1:], work.is_outdated(part)) for part in work.parts()] == [
+            ("/b", "f", "b", False)
+        ]
 
 
 @pytest.mark.parametrize("with_view", [True, False])

@@ -12,13 +12,14 @@ from pathlib import Path
 from ...cli.settings import DEFAULT_MODEL
 from ...render.hub import locate
 from ..kafka_broker import KafkaBroker
+from .batches import batch_rate, batch_size
 from .engine import mixed, policy_cost, shares, throughput
 from .history import fold_rate, history
 from .queueing import first_token, job_rate, races, streams, takeover
 from .rig import RESULTS, Rig, console
 
-_OF_THE_MODEL = (throughput, mixed, policy_cost, shares)
-_OF_THE_QUEUE = (first_token, job_rate, streams, races, takeover, history, fold_rate)
+_OF_THE_MODEL = (throughput, mixed, policy_cost, shares, batch_rate)
+_OF_THE_QUEUE = (first_token, job_rate, streams, races, takeover, history, fold_rate, batch_size)
 
 
 def main() -> None:

@@ -1,0 +1,53 @@
+"""A `fairlane serve` that lives as long as one `fairlane run`."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..schemas.errors import FatalError
+
+# Of the FAIRLANE_* variables, these would tie it to some other deployment.
+_NOT_INHERITED = re.compile(r"FAIRLANE_(KAFKA.*|CONFIG|FILES_URL|HOST|SERVED_MODEL_NAME)")
+
+# Its input closes when the run ends, however that ends, and it then stops as if told to.
+_PROGRAM = f"""
+import os, signal, sys, threading
+from {__package__}.main import main
+def follow():
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+threading.Thread(target=follow, daemon=True).start()
+main()
+"""
+
+
+@contextmanager
+def own_service(folder: Path, model: str) -> Iterator[str]:
+    """Yields its URL. Its state stays in `folder`, so its batches go on at the next start."""
+    log = folder / "service.log"
+    flags = ["--model", model, "--port", "0", "--data-dir", str(folder / "service")]
+    env = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
+    with log.open("wb") as sink:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _PROGRAM, "serve", *flags],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=sink,
+            stderr=sink,
+            start_new_session=True,
+        )
+    try:
+        while not (ready := re.search(r"is ready on (\S+)", log.read_text(errors="replace"))):
+            if process.poll() is not None:
+                last = (log.read_text(errors="replace") or "it exited").splitlines()[-1]
+                raise FatalError(last.removeprefix("error: "))
+            time.sleep(0.1)
+        yield ready[1]
+    finally:
+        process.terminate()
+        process.communicate()

@@ -1,0 +1,129 @@
+"""Sends a run's requests as batches, and gathers their results."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from ..schemas.errors import FatalError
+from .remote import Refused, Remote
+from .work import Part, Work
+
+# The second keeps the workers busy while the first ends.
+_PARTS_AT_ONCE = 2
+_POLL_S = 0.5
+_ENDINGS = ("completed", "failed", "expired", "cancelled")
+_NOT_RUN = ("batch_expired", "batch_cancelled")
+
+
+async def check_first_request(remote: Remote, work: Work) -> None:
+    """A wrong schema or setting would fail every row, so it is found before any is queued."""
+    url, body = work.first()
+    try:
+        await remote.call("POST", f"{url}/render", data=body)
+    except Refused as refusal:
+        is_the_rows_own = refusal.code == "body_too_large" or "`messages`" in str(refusal)
+        if not is_the_rows_own:
+            raise
+
+
+async def drive(remote: Remote, work: Work, show: Callable[[int], None]) -> None:
+    """Until every request has a result. `show` is told how many have."""
+    outdated = {part.name for part in work.parts() if work.is_outdated(part)}
+    done, has_more = work.done, True
+    while True:
+        while has_more and len(work.parts()) < _PARTS_AT_ONCE:
+            has_more = work.new_part() is not None
+        if not (parts := work.parts()):
+            return show(done)
+        under_way, any_ended = 0, False
+        for part in parts:
+            batch = await _batch_of(remote, work, part, part.name in outdated)
+            if batch and batch["status"] not in _ENDINGS:
+                counts = batch["request_counts"]
+                under_way += 0 if part.name in outdated else counts["completed"] + counts["failed"]
+                continue
+            await _gather(remote, work, part, batch)
+            done, has_more, any_ended = work.done, True, True
+            if batch and part.name not in outdated:
+                _require_progress(batch)
+        show(done + under_way)
+        await asyncio.sleep(0 if any_ended else _POLL_S)
+
+
+async def _batch_of(
+    remote: Remote, work: Work, part: Part, is_outdated: bool
+) -> dict[str, Any] | None:
+    """Makes the batch if need be. None if the service no longer has what the part needs."""
+    if part.file is None:
+        if is_outdated:
+            return None
+        path = work.folder / "part.jsonl"
+        with path.open("wb") as file:
+            file.writelines(work.lines(part))
+        part = work.update(part._replace(file=await remote.upload(path)))
+        path.unlink()
+    try:
+        if part.batch is None:
+            # With the key, a run that was cut off just here finds the batch that it made.
+            body, key = {"input_file_id": part.file, "endpoint": part.url}, part.name
+            made = await remote.call(
+                "POST", "/v1/batches", json=body, headers={"Idempotency-Key": key}
+            )
+            part = work.update(part._replace(batch=made["id"]))
+        if is_outdated:
+            return await remote.call("POST", f"/v1/batches/{part.batch}/cancel")
+        return await remote.call("GET", f"/v1/batches/{part.batch}")
+    except Refused as refusal:
+        if refusal.code not in ("batch_not_found", "file_not_found"):
+            raise
+        return None
+
+
+async def _gather(remote: Remote, work: Work, part: Part, batch: dict[str, Any] | None) -> None:
+    # The service forgets a batch long before its files, which are named after it.
+    ids = (
+        [batch["output_file_id"], batch["error_file_id"]]
+        if batch
+        else await _files_of(remote, part)
+    )
+    ids = list(filter(None, ids))
+    with tempfile.TemporaryFile(dir=work.folder) as lines:
+        for file_id in ids:
+            try:
+                await remote.download(file_id, lines)
+            except Refused as refusal:
+                if refusal.code != "file_not_found":
+                    raise
+        lines.seek(0)
+        work.finish(part, _results(lines))
+    for file_id in filter(None, [*ids, part.file]):
+        with suppress(Refused):
+            await remote.call("DELETE", f"/v1/files/{file_id}")
+
+
+async def _files_of(remote: Remote, part: Part) -> list[str]:
+    if part.batch is None:
+        return []
+    files = (await remote.call("GET", "/v1/files?purpose=batch_output"))["data"]
+    return [each["id"] for each in files if each["filename"].startswith(part.batch)]
+
+
+def _results(lines: Iterable[bytes]) -> Iterator[tuple[str, bool, bytes]]:
+    for line in lines:
+        result = msgspec.json.decode(line)
+        if (result["error"] or {}).get("code") not in _NOT_RUN:
+            yield result["custom_id"], (result["response"] or {}).get("status_code") == 200, line
+
+
+def _require_progress(batch: dict[str, Any]) -> None:
+    """A batch that only ran out of time is followed by another."""
+    if batch["status"] == "failed":
+        raise FatalError(f"{batch['id']} failed: {batch['errors']['data'][0]['message']}")
+    if batch["status"] == "cancelled":
+        raise FatalError(f"{batch['id']} was cancelled on the service")
+    if batch["status"] == "expired" and not batch["request_counts"]["completed"]:
+        raise FatalError(f"{batch['id']} expired before any row had run; is a worker up?")

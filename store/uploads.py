@@ -1,0 +1,100 @@
+"""The files of the Files API. Each tenant's are in a folder of their own. Every method blocks."""
+
+import hashlib
+import itertools
+import re
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+
+from .files import FileStore
+
+MAX_LIFE_S = 30 * 86400
+
+_FOLDER = "uploads"
+_ID = re.compile(r"file-[0-9a-f]{28}")
+
+# Content that has had no record for this long was left by a crash.
+_ORPHAN_S = 7 * 86400
+
+
+class Upload(msgspec.Struct, frozen=True):
+    """The record beside a file's content, written last. It is also the public file object."""
+
+    id: str
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    purpose: str
+    object: str = "file"
+    status: str = "processed"
+    status_details: None = None
+
+
+def file_id(at: float, seed: str | None = None) -> str:
+    """Ids sort by time. With a seed, everyone who asks gets the same."""
+    rest = hashlib.sha256(seed.encode()).hexdigest() if seed else uuid.uuid4().hex
+    return f"file-{int(at * 1000):012x}{rest[:16]}"
+
+
+class Uploads:
+    def __init__(self, files: FileStore) -> None:
+        self._files = files
+
+    def put(
+        self, tenant: str, id: str, chunks: Iterable[bytes], name: str, purpose: str, life_s: int
+    ) -> Upload:
+        size, now = self._files.write(self.content(tenant, id), chunks), int(time.time())
+        upload = Upload(id, size, now, now + life_s, name, purpose)
+        self._files.write(f"{self.content(tenant, id)}.json", [msgspec.json.encode(upload)])
+        return upload
+
+    def get(self, tenant: str, id: str) -> Upload | None:
+        upload = self._record(self.content(tenant, id)) if _ID.fullmatch(id) else None
+        return upload if upload and upload.expires_at > time.time() else None
+
+    @staticmethod
+    def content(tenant: str, id: str) -> str:
+        """The name of a file's content in the file store."""
+        return f"{_folder(tenant)}/{id}"
+
+    def after(self, tenant: str, cursor: str | None, newest_first: bool) -> Iterator[Upload]:
+        ids = sorted(
+            filter(_ID.fullmatch, self._files.names(_folder(tenant))), reverse=newest_first
+        )
+        if cursor:
+            # By order, since a client may have deleted the file that it pages from.
+            ids = [id for id in ids if (id < cursor if newest_first else id > cursor)]
+        return filter(None, map(self.get, itertools.repeat(tenant), ids))
+
+    def stored_bytes(self, tenant: str) -> int:
+        return self._files.folder_bytes(_folder(tenant))
+
+    def delete(self, tenant: str, id: str) -> None:
+        self._delete(self.content(tenant, id))
+
+    def delete_expired(self, now: float) -> None:
+        for folder in self._files.names(_FOLDER):
+            for name in self._files.names(f"{_FOLDER}/{folder}"):
+                path = f"{_FOLDER}/{folder}/{name}"
+                if _ID.match(name) and not name.endswith(".json"):
+                    upload, made_at = self._record(path), int(name[5:17], 16) / 1000
+                    if (upload.expires_at if upload else made_at + _ORPHAN_S) < now:
+                        self._delete(path)
+
+    def _record(self, content: str) -> Upload | None:
+        with suppress(FileNotFoundError):
+            return msgspec.json.decode(self._files.read(f"{content}.json"), type=Upload)
+        return None
+
+    def _delete(self, content: str) -> None:
+        self._files.delete(f"{content}.json")
+        self._files.delete(content)
+
+
+def _folder(tenant: str) -> str:
+    return f"{_FOLDER}/{hashlib.sha256(tenant.encode()).hexdigest()[:24]}"
