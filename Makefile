@@ -2,7 +2,7 @@ PYTHON ?= python3
 PORT ?= 9092
 BIN := .venv/bin
 
-.PHONY: serve install test lint kafka bench chaos
+.PHONY: serve install test test-s3 lint kafka bench chaos
 
 serve: install
 	$(BIN)/fairlane serve
@@ -11,6 +11,10 @@ install: .venv/.installed
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-s3: .venv/.dev-installed
+	$(BIN)/pip install --quiet --constraint constraints.txt s3fs
+	$(BIN)/pytest tests/on_s3.py
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff format --check .
@@ -43,5 +47,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch .venv/.installed $@
