@@ -50,6 +50,8 @@ def test_a_batch_on_s3_survives_its_replica(tmp_path, tiny, kafka, bucket):
         files = second.openai.files
         assert [files.delete(each.id).deleted for each in files.list()] == [True] * 2
         store = FileStore(bucket)
-        eventually(lambda: not fsspec.filesystem("s3", use_listings_cache=False).find(f"{bucket}/batches"))
+        eventually(
+            lambda: not fsspec.filesystem("s3", use_listings_cache=False).find(f"{bucket}/batches")
+        )
         assert (list(files.list()), bool(store.marker)) == ([], True)
         assert not (cluster.folder / ".fairlane" / "files").exists()
