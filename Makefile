@@ -1,6 +1,8 @@
 PYTHON ?= python3
 PORT ?= 9092
 BIN := .venv/bin
+# The tests start hundreds of processes. Without cached bytecode, each compiles all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve install test test-s3 lint kafka bench chaos
 

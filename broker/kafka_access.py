@@ -91,4 +91,7 @@ def _advice(errors: list[BaseException]) -> str:
             return "it refused --kafka-username and --kafka-password"
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
             return f"its certificate is not trusted ({first_line(error)}); see --kafka-ca-file"
-    return "is it up, and do --kafka-tls, --kafka-username and --kafka-sasl-mechanism suit it?"
+    # kafka-python drops a refusal that it reads together with the end of the connection, so a wrong
+    # password can also lead here.
+    flags = "--kafka-tls, --kafka-sasl-mechanism, --kafka-username and --kafka-password"
+    return f"is it up, and do {flags} suit it?"

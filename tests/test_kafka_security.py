@@ -69,7 +69,7 @@ def test_a_client_certificate_is_presented(broker, pem, unique):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"password": "wrong-secret"}, "refused --kafka-username"),
+        ({"password": "wrong-secret"}, "--kafka-username and --kafka-password"),
         ({"password": None}, "go together"),
         ({"ca_file": None, "tls": True}, "not trusted"),
         ({"ca_file": __file__}, "cannot load --kafka-ca-file"),
