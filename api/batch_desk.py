@@ -66,9 +66,7 @@ class BatchDesk:
         elif job is None or job.spec.row is None:
             raise FileNotFoundError(f"row {position} is no longer in the job view")
         elif job.status is Status.COMPLETED:
-            results = self._service.results
-            body = await results.reply(await results.source(Found(self._queue, job)))
-            custom_id, status = job.spec.row.custom_id, 200
+            custom_id, (status, body) = job.spec.row.custom_id, await self._reply(job)
         elif job.status is Status.FAILED:
             refusal = failure(self._service, Found(self._queue, job))
             custom_id, status, body = job.spec.row.custom_id, refusal.status, refusal.body()
@@ -78,6 +76,16 @@ class BatchDesk:
             return write(line, after=b"\n")
         outcome = {"status_code": status, "request_id": row_id(batch.id, position), "body": body}
         return write(result_line(batch.id, position, custom_id, response=outcome), after=b"\n")
+
+    async def _reply(self, job: JobState) -> tuple[int, dict[str, Any]]:
+        results = self._service.results
+        try:
+            return 200, await results.reply(await results.source(Found(self._queue, job)))
+        except Refusal as refusal:
+            if refusal.retry_after_s is not None:
+                raise
+            # Waiting brings no lost file back, and would keep the other rows' results from view.
+            return refusal.status, refusal.body()
 
     def _job(self, batch: BatchState, position: int) -> JobState | None:
         return self._queue.view.get(row_id(batch.id, position))

@@ -39,8 +39,11 @@ class Results:
         if source.ticket and (names := files_named(entries)):
             try:
                 contents = await asyncio.to_thread(lambda: list(map(self._files.read, names)))
-            except OSError:
-                raise _unavailable("The log probabilities") from None
+            except OSError as error:
+                refusal = _unavailable("The log probabilities")
+                if isinstance(error, FileNotFoundError):
+                    refusal.retry_after_s = None
+                raise refusal from None
             source.files.update(zip(names, contents, strict=True))
 
     async def reply(self, source: Source) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from typing import Annotated, Literal
 
 import openai
@@ -11,6 +12,7 @@ import torch
 import transformers
 
 from .deployment import Api, Deployment, eventually
+from .test_batches import ended, line, results, start, when
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 GENERATE = "/inference/v1/generate"
@@ -238,6 +240,17 @@ def test_a_grammar_that_gets_stuck_fails_its_job_alone(api):
     reply = api.post(COMPLETIONS, json=body)
     assert (reply.status_code, reply.json()["error"]["code"]) == (400, "grammar_failed")
     assert post(api, COMPLETIONS, max_tokens=2)["usage"]["completion_tokens"] == 2
+
+
+def test_a_row_whose_stored_scores_are_lost_does_not_hold_up_its_batch(api, cluster):
+    slow = {"max_tokens": 1900, "n": 16, "ignore_eos": True}
+    batch = start(api, [line("lost", {"logprobs": -1}), line("fine"), line("slow", slow)])
+    when(api, batch, lambda b: b.request_counts.completed == 2)
+    shutil.rmtree(cluster.folder / ".fairlane" / "files" / "scores")
+    api.openai.batches.cancel(batch.id)
+    output, errors = results(api, ended(api, batch))
+    assert (output["fine"]["response"]["status_code"], set(errors)) == (200, {"slow"})
+    assert output["lost"]["response"]["body"]["error"]["code"] == "file_store_unavailable"
 
 
 def test_grammar_and_logprobs_survive_the_workers_death(api, cluster, reference):
