@@ -116,7 +116,16 @@ def parse_json(data: bytes) -> Any:
         raise Refusal(400, "invalid_json", f"The body is not valid JSON: {error}.") from None
 
 
+def _whole(value: object) -> object:
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
+
+
 def validate(kind: type[_Model], value: object, prefix: str = "") -> _Model:
+    if isinstance(value, dict):
+        # pandas writes 3 as 3.0 in a column that has gaps.
+        value = {name: _whole(each) for name, each in value.items()}
     try:
         return kind.model_validate(value)
     except ValidationError as error:

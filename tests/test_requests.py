@@ -182,3 +182,10 @@ def test_tokens_spell_their_bytes(tiny_model_files):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     pieces.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
     assert list(map(Spelling(pieces).text, (1, 2, 3))) == [" b", "bytes:\\xe2", "token_id:3"]
+
+
+def test_a_whole_number_may_be_written_with_a_point():
+    request = parse(TEXT | {"max_tokens": 3.0, "logprobs": 2.0, "temperature": 1.0})
+    assert repr((request.max_tokens, request.logprobs, request.temperature)) == "(3, 2, 1.0)"
+    with pytest.raises(Refusal, match="max_tokens"):
+        parse(TEXT | {"max_tokens": 3.5})
