@@ -14,14 +14,14 @@ from fastapi import FastAPI, Request, Response
 from msgspec.structs import replace
 
 from ..schemas import wire
-from ..schemas.batches import BatchState, Phase, row_id
+from ..schemas.batches import MAX_FILE_LIFE_S, BatchState, Phase, row_cancellations
 from ..schemas.errors import BrokerUnavailable, Refusal, invalid
 from ..schemas.requests import BatchRequest
-from ..store.batch_files import BatchFiles, result_file_id
-from ..store.uploads import MAX_LIFE_S, Upload
+from ..store.batch_files import BatchFiles, published_file_id
+from ..store.uploads import Upload
 from .auth import Caller
 from .batch_desk import BatchDesk
-from .file_routes import download, find_file, in_store
+from .file_routes import download, download_file, find_file, in_store
 from .incoming import Door, parse_json, validate
 from .job_routes import IdempotencyKey, PageLimit
 from .model_queue import ModelQueue
@@ -66,7 +66,7 @@ def add_batch_routes(app: FastAPI, door: Door) -> None:
             window_s=body.window_s,
             output_life_s=body.output_expires_after.seconds
             if body.output_expires_after
-            else MAX_LIFE_S,
+            else MAX_FILE_LIFE_S,
             sent_at=0,
             metadata=body.metadata,
         )
@@ -103,9 +103,7 @@ def add_batch_routes(app: FastAPI, door: Door) -> None:
         queue, batch = found = await _find(service, door.caller(request).tenant, batch_id)
         if batch.phase in (Phase.VALIDATING, Phase.IN_PROGRESS):
             member.require_connection()
-            rows = (
-                wire.Cancelled(row_id(batch.id, n), "Its batch has stopped.") for n in batch.open
-            )
+            rows = row_cancellations(batch)
             await member.publish(queue.model.name, [wire.BatchCancelled(batch.id), *rows])
         return json_response(public(found))
 
@@ -119,9 +117,8 @@ def add_batch_routes(app: FastAPI, door: Door) -> None:
             return json_response(public(found))
         if not batch.ended:
             raise Refusal(409, "batch_not_ended", "Only a batch that has ended can be retried.")
-        if batch.phase is Phase.FAILED or not batch.failed:
+        if not (errors := published_file_id(batch, "errors")):
             raise invalid("batch_id", "The batch has no error file, so there are no rows to retry.")
-        errors = result_file_id(batch, "errors")
         await find_file(service, caller.tenant, batch.spec.input_file_id, "input_file_id")
         await find_file(service, caller.tenant, errors, "error_file_id")
         spec = replace(batch.spec, retry_of=batch.id, only_file_id=errors)
@@ -136,10 +133,9 @@ def add_batch_routes(app: FastAPI, door: Door) -> None:
         queue, batch = await _find(service, tenant, batch_id)
         if not batch.ended:
             return download(_so_far(service, queue, batch, kind))
-        if not (id := public(FoundBatch(queue, batch))[f"{kind.removesuffix('s')}_file_id"]):
+        if not (id := published_file_id(batch, kind)):
             return download(iter(()), 0)
-        upload = await find_file(service, tenant, id)
-        return download(service.files.chunks(service.uploads.content(tenant, id)), upload.bytes)
+        return await download_file(service, tenant, id)
 
 
 def _lookup(service: Service, batch_id: str) -> FoundBatch | None:

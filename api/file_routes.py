@@ -12,12 +12,12 @@ from fastapi.responses import StreamingResponse
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from ..schemas.batches import MAX_FILE_BYTES, MAX_ROWS
+from ..schemas.batches import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
 from ..schemas.errors import Refusal, invalid
 from ..store.batch_input import lines_of
 from ..store.files import chunks_of
 from ..store.text_files import UnreadableText
-from ..store.uploads import MAX_LIFE_S, Upload, file_id
+from ..store.uploads import Upload, file_id
 from .incoming import Door
 from .outgoing import json_response, list_response
 from .service import Service
@@ -38,7 +38,11 @@ _FORM = {
         "file": {"type": "string", "format": "binary"},
         "purpose": {"type": "string", "enum": ["batch"]},
         "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
-        "expires_after[seconds]": {"type": "integer", "minimum": 3600, "maximum": MAX_LIFE_S},
+        "expires_after[seconds]": {
+            "type": "integer",
+            "minimum": MIN_FILE_LIFE_S,
+            "maximum": MAX_FILE_LIFE_S,
+        },
     },
 }
 
@@ -62,6 +66,11 @@ def download(chunks: Iterator[bytes] | AsyncGenerator[bytes], size: int | None =
     headers = {"X-Content-Type-Options": "nosniff"}
     headers |= {} if size is None else {"Content-Length": str(size)}
     return StreamingResponse(chunks, headers=headers, media_type="application/octet-stream")
+
+
+async def download_file(service: Service, tenant: str, id: str) -> Response:
+    upload = await find_file(service, tenant, id)
+    return download(service.files.chunks(service.uploads.content(tenant, id)), upload.bytes)
 
 
 def add_file_routes(app: FastAPI, door: Door) -> None:
@@ -117,9 +126,7 @@ def add_file_routes(app: FastAPI, door: Door) -> None:
 
     @app.get("/v1/files/{file_id}/content", tags=tags)
     async def get_file_content(request: Request, file_id: str) -> Response:
-        tenant = door.caller(request).tenant
-        upload = await find_file(service, tenant, file_id)
-        return download(service.files.chunks(uploads.content(tenant, file_id)), upload.bytes)
+        return await download_file(service, door.caller(request).tenant, file_id)
 
     @app.delete("/v1/files/{file_id}", tags=tags)
     async def delete_file(request: Request, file_id: str) -> dict[str, Any]:
@@ -158,12 +165,13 @@ async def _form(request: Request) -> FormData:
 def _life_s(form: FormData) -> int:
     anchor, seconds = form.get("expires_after[anchor]"), form.get("expires_after[seconds]")
     if anchor is None and seconds is None:
-        return MAX_LIFE_S
+        return MAX_FILE_LIFE_S
     is_number = isinstance(seconds, str) and seconds.isdecimal() and len(seconds) < 10
-    if anchor != "created_at" or not (is_number and 3600 <= int(str(seconds)) <= MAX_LIFE_S):
-        message = (
-            f"`expires_after` needs the anchor `created_at`, and 3600 to {MAX_LIFE_S} seconds."
-        )
+    if anchor != "created_at" or not (
+        is_number and MIN_FILE_LIFE_S <= int(str(seconds)) <= MAX_FILE_LIFE_S
+    ):
+        span = f"{MIN_FILE_LIFE_S} to {MAX_FILE_LIFE_S} seconds"
+        message = f"`expires_after` needs the anchor `created_at`, and {span}."
         raise invalid("expires_after", message)
     return int(str(seconds))
 

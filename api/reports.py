@@ -11,7 +11,7 @@ from ..schemas.batches import BatchState, Phase
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import Lane
 from ..schemas.replies import Job, JobError, LaneReport, ModelReport, Usage, WorkerReport
-from ..store.batch_files import result_file_id
+from ..store.batch_files import published_file_id
 from .model_queue import ModelQueue
 
 
@@ -50,7 +50,6 @@ def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
 
 def describe_batch(queue: ModelQueue, batch: BatchState, now: float) -> dict[str, Any]:
     spec, done = batch.spec, batch.completed + batch.failed
-    has_files = batch.ended and batch.phase is not Phase.FAILED
     times = {f"{phase}_at": batch.times.get(phase) for phase in list(Phase)[1:]}
     errors = list(map(msgspec.structs.asdict, batch.errors))
     eta_s = None
@@ -63,10 +62,8 @@ def describe_batch(queue: ModelQueue, batch: BatchState, now: float) -> dict[str
         "endpoint": spec.url,
         "model": queue.model.name,
         "input_file_id": spec.input_file_id,
-        "output_file_id": result_file_id(batch, "output")
-        if has_files and batch.completed
-        else None,
-        "error_file_id": result_file_id(batch, "errors") if has_files and batch.failed else None,
+        "output_file_id": published_file_id(batch, "output"),
+        "error_file_id": published_file_id(batch, "errors"),
         "errors": {"object": "list", "data": errors} if errors else None,
         "completion_window": spec.window,
         "created_at": int(batch.created_at),

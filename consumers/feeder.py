@@ -13,7 +13,7 @@ from ..broker.member import Member
 from ..render.deferred import Writing
 from ..schemas import wire
 from ..schemas.backlog import Backlog
-from ..schemas.batches import BatchState, Phase, row_id
+from ..schemas.batches import BatchState, Phase, row_cancellations
 from ..schemas.errors import BrokerUnavailable, Refusal
 from ..store.batch_files import BatchFiles, StoredRow
 from ..store.files import FileStore
@@ -143,7 +143,8 @@ class _Feed:
                 "A file that this batch needs has expired, was deleted, or is in another store."
             )
             error = wire.LineError("file_not_found", message)
-            await self._publish(*self._cancellations(), wire.BatchFailed(self._batch.id, (error,)))
+            failed = wire.BatchFailed(self._batch.id, (error,))
+            await self._publish(*row_cancellations(self._batch), failed)
             return True
 
     async def _step(self) -> bool:
@@ -157,7 +158,7 @@ class _Feed:
                 verdict = await asyncio.to_thread(self.files.validate, feeder.max_body_bytes)
             await self._publish(verdict)
         elif batch.stop and batch.open:
-            await self._publish(*self._cancellations())
+            await self._publish(*row_cancellations(batch))
         elif batch.is_collected:
             await asyncio.to_thread(self.files.publish_results)
             await self._publish(wire.BatchFinished(batch.id))
@@ -218,10 +219,6 @@ class _Feed:
         segment = await asyncio.to_thread(lambda: wire.Segment(put(lines[True]), put(lines[False])))
         await self._publish(wire.BatchCollected(batch.id, number, tuple(positions), segment))
         self._collected_at = time.monotonic()
-
-    def _cancellations(self) -> list[wire.Event]:
-        batch = self._batch
-        return [wire.Cancelled(row_id(batch.id, n), "Its batch has stopped.") for n in batch.open]
 
     async def _publish(self, *events: wire.Event) -> None:
         await self._feeder.member.publish(self._feeder.model, list(events))

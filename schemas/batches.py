@@ -14,6 +14,7 @@ from .fold import HORIZON_S, MAX_KEEP_S, JobState, Status
 
 MAX_ROWS = 50_000
 MAX_FILE_BYTES = 200 * 1024 * 1024
+MIN_FILE_LIFE_S, MAX_FILE_LIFE_S = 3600, 30 * 86400
 
 
 class Phase(StrEnum):
@@ -84,6 +85,10 @@ _CLOSING = (Phase.FINALIZING, Phase.CANCELLING)
 
 def row_id(batch_id: str, position: int) -> str:
     return f"job_{hashlib.sha256(f'{batch_id} {position}'.encode()).hexdigest()[:32]}"
+
+
+def row_cancellations(batch: BatchState) -> list[wire.Event]:
+    return [wire.Cancelled(row_id(batch.id, n), "Its batch has stopped.") for n in batch.open]
 
 
 def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> BatchState | None:

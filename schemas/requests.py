@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
+from .batches import MAX_FILE_LIFE_S, MIN_FILE_LIFE_S
 from .body import (
     TEXT_OR_LIST,
     TEXT_OR_OBJECT,
@@ -199,7 +200,7 @@ class DetokenizeRequest(Body):
 
 class ExpiresAfter(Body):
     anchor: Literal["created_at"]
-    seconds: int = Field(ge=3600, le=30 * 86400)
+    seconds: int = Field(ge=MIN_FILE_LIFE_S, le=MAX_FILE_LIFE_S)
 
 
 class BatchRequest(Body):

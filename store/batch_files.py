@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from ..schemas import wire
-from ..schemas.batches import MAX_ROWS, BatchState, row_id
+from ..schemas.batches import MAX_ROWS, BatchState, Phase, row_id
 from .batch_input import Row, read_rows
 from .files import FileStore, batch_folder
 from .uploads import Uploads, file_id
@@ -57,6 +57,13 @@ def stop_error(stop: str) -> dict[str, str]:
 
 def result_file_id(batch: BatchState, kind: str) -> str:
     return file_id(batch.created_at, f"{batch.id} {kind}")
+
+
+def published_file_id(batch: BatchState, kind: str) -> str | None:
+    """None unless the batch has ended with such a file."""
+    count = batch.completed if kind == "output" else batch.failed
+    has_file = batch.ended and batch.phase is not Phase.FAILED and count
+    return result_file_id(batch, kind) if has_file else None
 
 
 class BatchFiles:

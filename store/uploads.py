@@ -12,8 +12,6 @@ import msgspec
 
 from .files import FileStore
 
-MAX_LIFE_S = 30 * 86400
-
 _FOLDER = "uploads"
 _ID = re.compile(r"file-[0-9a-f]{28}")
 
