@@ -107,7 +107,7 @@ class Intake:
     async def _write_ticket(self, order: Order, seat: Seat, job_id: str) -> int:
         rendered = order.rendered
         content = (rendered.prompts, rendered.sampling, rendered.n, rendered.shape)
-        ticket = wire.Ticket(wire.VERSION, job_id, *content)
+        ticket = wire.Ticket(wire.VERSION, job_id, *content, rendered.cache_salt)
         record = wire.encode(ticket)
         if len(record) > wire.MAX_RECORD_BYTES:
             try:

@@ -111,7 +111,7 @@ class ModelQueue:
             # History that is replayed at start-up is not recent work.
             if member.caught_up.is_set():
                 prompt = spec.prompt_lengths[event.choice // spec.n] if not event.position else 0
-                work = self.rules.work(prompt, len(event.token_ids))
+                work = self.rules.work(prompt - event.cached_tokens, len(event.token_ids))
                 self.work[spec.lane].add(member.now(), work)
             return
         if job.status is Status.QUEUED:

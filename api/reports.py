@@ -74,7 +74,7 @@ def describe_batch(queue: ModelQueue, batch: BatchState, now: float) -> dict[str
             "completed": batch.completed,
             "failed": batch.failed,
         },
-        "usage": token_usage(batch.input_tokens, batch.output_tokens),
+        "usage": token_usage(batch.input_tokens, batch.output_tokens, batch.cached_tokens),
         "eta_s": eta_s,
         "metadata": spec.metadata,
         "retry_of": spec.retry_of,

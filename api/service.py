@@ -266,7 +266,9 @@ class Service:
             queue=queue,
             url=spec.url,
             priority=cap(0 if spec.demoted else spec.priority, caller.settings),
-            rendered=Rendered(ticket.prompts, ticket.sampling, ticket.n, ticket.shape),
+            rendered=Rendered(
+                ticket.prompts, ticket.sampling, ticket.n, ticket.shape, ticket.cache_salt
+            ),
             ttl_s=spec.ttl_s,
             timeout_s=spec.timeout_s,
             stream=spec.stream,

@@ -184,6 +184,23 @@ engine_flags = _group(
         type=click.Choice(["auto", "float32", "bfloat16", "float16"]),
         default="auto",
     ),
+    flag(
+        "--quantization",
+        "int8 rounds the weights to 8 bits at start-up. On the CPU only.",
+        type=click.Choice(["none", "int8"]),
+        default="none",
+    ),
+    flag(
+        "--data-parallel-size",
+        "Run this many workers: on CUDA, one for each GPU. 0 takes every GPU.",
+        type=click.IntRange(0, 64),
+        default=1,
+    ),
+    flag(
+        "--enable-prefix-caching/--no-enable-prefix-caching",
+        "Reuse the work on prompts that begin alike, within a tenant.",
+        default=True,
+    ),
     flag("--max-num-seqs", "Sequences in one step. [CPU: 64, CUDA: 256]", type=_POSITIVE),
     flag("--max-num-batched-tokens", "Tokens in one step. [CPU: 120, CUDA: 4096]", type=_POSITIVE),
     flag("--kv-cache-memory-bytes", "The KV cache's size. [CPU: 2 GiB]", type=_POSITIVE),
@@ -201,4 +218,6 @@ engine_flags = _group(
         default=120,
     ),
     flag("--cpu-kernels/--no-cpu-kernels", "Use the native kernels where they fit.", default=True),
+    flag("--cuda-kernels/--no-cuda-kernels", "Use the Triton kernels on CUDA.", default=True),
+    flag("--enforce-eager", "Do without CUDA graphs.", is_flag=True),
 )

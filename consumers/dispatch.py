@@ -64,7 +64,8 @@ class Dispatcher:
         """Take in a change that the fold made. Other workers' work is charged from here."""
         if isinstance(event, wire.Output):
             if event.worker != self._id:
-                self.ledger.charge(job.spec.flow, 0, len(event.token_ids))
+                # The whole prompt was charged at the start, before anyone knew what was cached.
+                self.ledger.charge(job.spec.flow, -event.cached_tokens, len(event.token_ids))
             return
         if isinstance(event, wire.Started) and event.worker != self._id and event.attempt == 1:
             self.ledger.charge(job.spec.flow, job.spec.prefill_tokens, 0)
@@ -95,6 +96,11 @@ class Dispatcher:
             holding.prefill_left = max(0, holding.prefill_left - prompt_tokens)
             holding.generated += output_tokens
             holding.progressed_at = now
+
+    def skip(self, job_id: str, prompt_tokens: int) -> None:
+        """What the prefix cache holds is no work, and costs no share."""
+        if holding := self.held.get(job_id):
+            holding.prefill_left = max(0, holding.prefill_left - prompt_tokens)
 
     def settle(self, now: float, unserved: set[Flow] | None = None) -> None:
         if unserved is not None:

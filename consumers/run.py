@@ -21,6 +21,7 @@ class _Choice:
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     closed: bool = False
+    cached_tokens: int = 0
     scores: bytearray = field(default_factory=bytearray)
     prompt_scores: bytearray = field(default_factory=bytearray)
 
@@ -71,6 +72,7 @@ class Run:
                     generated=list(folded.token_ids),
                     on_trial=self.on_trial,
                     draw=index % ticket.n if ticket.sampling.seed_is_given else index,
+                    cache_salt=ticket.cache_salt,
                 )
             )
         return requests
@@ -82,6 +84,9 @@ class Run:
     @property
     def finished(self) -> bool:
         return all(choice.closed or choice.stream.finish_reason for choice in self._choices)
+
+    def found_cached(self, choice: int, tokens: int) -> None:
+        self._choices[choice].cached_tokens += tokens
 
     def score(self, scored: Scored) -> None:
         """Call before `take` for the token that was scored."""
@@ -137,10 +142,12 @@ class Run:
         if not choice.closed and (choice.token_ids or stream.finish_reason):
             content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
             scores = (_emptied(choice.scores), _emptied(choice.prompt_scores))
-            output = wire.Output(*self._author, index, choice.position, *content, *scores)
+            output = wire.Output(
+                *self._author, index, choice.position, *content, *scores, choice.cached_tokens
+            )
             self._outputs.append(output)
             choice.position += len(choice.token_ids)
-            choice.token_ids, choice.text = [], ""
+            choice.token_ids, choice.text, choice.cached_tokens = [], "", 0
             choice.closed = stream.finish_reason is not None
 
 

@@ -110,6 +110,10 @@ class Worker:
         now, dispatcher = self._member.now(), self._dispatcher
         for sequence_id, tokens in report.prefilled:
             dispatcher.charge(sequence_id.job, tokens, 0, now)
+        for sequence_id, tokens in report.cached:
+            if run := self._open_run(sequence_id):
+                dispatcher.skip(sequence_id.job, tokens)
+                run.found_cached(sequence_id.choice, tokens)
         stopped: list[SequenceId] = []
         for scored in report.scored:
             if run := self._open_run(scored.id):

@@ -1,11 +1,13 @@
-"""`python -m devkit MODULE ...` runs that module's `main`.
+"""`python -m devkit MODULE ...` runs that module's `main`, with the project installed or not.
 
-It is loaded under `fairlane.devkit`, which is not installed, so that its `..` imports work.
+It is loaded as part of `fairlane`, so that its `..` imports work.
 """
 
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
-import_module("fairlane").__path__.append(str(Path(__file__).parent.parent))
+sys.modules["fairlane"] = package = ModuleType("fairlane")
+package.__path__ = [str(Path(__file__).parent.parent)]
 import_module(f"fairlane.devkit.{sys.argv.pop(1)}").main()

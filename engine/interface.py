@@ -27,7 +27,11 @@ class EngineSettings:
     kv_cache_memory_bytes: int | None = None
     gpu_memory_utilization: float = 0.9
     threads: int | None = None
+    quantization: str = "none"
+    enable_prefix_caching: bool = True
     cpu_kernels: bool = True
+    cuda_kernels: bool = True
+    enforce_eager: bool = False
     step_timeout_s: int = 120
 
 
@@ -58,6 +62,8 @@ class Request:
     on_trial: bool = False
     # Which of the seed's streams of random draws to use.
     draw: int = 0
+    # Cached prompts are shared only within one tenant and one salt.
+    cache_salt: str | None = None
 
 
 class Token(NamedTuple):
@@ -83,6 +89,8 @@ class Report:
     prefilled: list[tuple[SequenceId, int]]
     # Flows that had more to run than the step took.
     unserved: set[Flow]
+    # Prompt tokens that never had to be computed, thanks to the prefix cache.
+    cached: list[tuple[SequenceId, int]] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)
     # Sequences that were given up because of their grammar, and why.
     stuck: list[tuple[SequenceId, str]] = field(default_factory=list)

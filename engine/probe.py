@@ -1,4 +1,4 @@
-"""Short trial runs at start-up: is a runner right, and how long does its smallest step take?"""
+"""Short trial runs at start-up: is a runner right, how quick is it, and what memory does it use?"""
 
 import ctypes
 import statistics
@@ -6,45 +6,42 @@ import time
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..schemas.lanes import Lane
 from ..schemas.sampling import Sampling
 from ..schemas.share import Flow, Standing
-from .blocks import BlockPool
-from .interface import Request, SequenceId
+from .blocks import BlockPool, blocks_for
+from .interface import Limits, Request, SequenceId
 from .runner import Runner
+from .sampler import sample
 from .sequence import Chunk, Sequence
 
-PROMPT_LENGTHS = (21, 6)
-_BLOCKS = 3
+SHORTEST = 21
 
 
-def reference_logits(model: Any) -> Tensor:
-    """What the untouched transformers model makes of the probe's prompts."""
-    rows = [
-        model(torch.tensor([each.token_ids], device=model.device)).logits[0, -1]
-        for each in _sequences()
-    ]
-    return torch.stack(rows).float()
+class Probe:
+    """Two prompts, and what the untouched transformers model makes of them."""
 
+    def __init__(self, model: Any, length: int) -> None:
+        self.length = length
+        prompts = (torch.tensor([_prompt(n)], device=model.device) for n in (length, 6))
+        self._expected = torch.stack([model(each).logits[0, -1] for each in prompts]).float()
 
-def agrees(runner: Runner, reference: Tensor, dtype: torch.dtype) -> bool:
-    """Packs the prompts together and splits one, which shows up any state outside the KV cache."""
-    long, short = _placed(runner)
-    runner.forward([Chunk(long, 17), Chunk(short, 5)], ctypes.c_int())
-    long.computed, short.computed = 17, 5
-    logits = runner.forward([Chunk(long, 4), Chunk(short, 1)], ctypes.c_int())
-    assert logits is not None
-    tolerance = 1e-3 if dtype is torch.float32 else 0.1
-    return bool((logits - reference).norm() <= tolerance * reference.norm())
+    def agrees(self, runner: Runner, is_exact: bool) -> bool:
+        """Packs the prompts together and splits them, which shows any state outside the cache."""
+        long, short = _placed(runner, [self.length, 6])
+        runner.forward([Chunk(long, self.length - 4), Chunk(short, 5)], ctypes.c_int())
+        long.computed, short.computed = self.length - 4, 5
+        logits = runner.forward([Chunk(long, 4), Chunk(short, 1)], ctypes.c_int())
+        assert logits is not None
+        tolerance = 1e-3 if is_exact else 0.1
+        return bool((logits - self._expected).norm() <= tolerance * self._expected.norm())
 
 
 def solo_step_s(runner: Runner) -> float:
-    sequence = _placed(runner)[0]
+    (sequence,) = _placed(runner, [1])
     times: list[float] = []
-    for position in range(len(sequence.token_ids) - 14):
-        del sequence.token_ids[position + 1 :]
+    for position in range(7):
         sequence.computed = position
         began = time.perf_counter()
         logits = runner.forward([Chunk(sequence, 1)], ctypes.c_int())
@@ -54,18 +51,27 @@ def solo_step_s(runner: Runner) -> float:
     return statistics.median(times)
 
 
-def _sequences() -> list[Sequence]:
-    standing = Standing(Flow(Lane.STANDARD, ""), 0)
-    prompts = [[(7 * n + length) % 50 + 3 for n in range(length)] for length in PROMPT_LENGTHS]
-    return [
-        Sequence(Request(SequenceId("probe", 0, index), prompt, Sampling(1), standing, 0.0))
-        for index, prompt in enumerate(prompts)
+def run_largest_step(runner: Runner, limits: Limits) -> None:
+    """Afterwards, torch's allocator holds about as much memory as a step can need."""
+    length = -(-limits.max_num_batched_tokens // limits.max_num_seqs)
+    sequences = _placed(runner, [min(length, limits.max_model_len)] * limits.max_num_seqs)
+    logits = runner.forward([Chunk(each, each.pending) for each in sequences], ctypes.c_int())
+    assert logits is not None
+    sample(logits, sequences).tolist()
+
+
+def _prompt(length: int) -> list[int]:
+    return [(7 * n + length) % 50 + 3 for n in range(length)]
+
+
+def _placed(runner: Runner, lengths: list[int]) -> list[Sequence]:
+    standing, sampling = Standing(Flow(Lane.STANDARD, ""), 0), Sampling(1, top_p=0.9)
+    pool = BlockPool(sum(map(blocks_for, lengths)))
+    runner.allocate(pool.total)
+    sequences = [
+        Sequence(Request(SequenceId("probe", 0, index), _prompt(length), sampling, standing, 0.0))
+        for index, length in enumerate(lengths)
     ]
-
-
-def _placed(runner: Runner) -> list[Sequence]:
-    runner.allocate(_BLOCKS)
-    pool, sequences = BlockPool(_BLOCKS), _sequences()
     for sequence in sequences:
         pool.grow(sequence)
     return sequences

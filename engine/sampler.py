@@ -6,13 +6,14 @@ is batched with, and the sampler has no state to save when a job moves to anothe
 
 import hashlib
 import struct
-from collections import Counter
 
 import torch
 from torch import Tensor
 
 from ..schemas.sampling import Sampling
+from .adjustments import adjust
 from .sequence import Sequence
+from .transfer import upload
 
 # Below this, dividing by the temperature overflows and the result is greedy anyway.
 _GREEDY_BELOW = 1e-5
@@ -21,100 +22,78 @@ _GREEDY_BELOW = 1e-5
 _SHORTLIST = 512
 
 
-def sample(logits: Tensor, sequences: list[Sequence]) -> list[int]:
-    """`logits` is [sequences, vocabulary] in fp32, and is overwritten."""
-    for row, sequence in enumerate(sequences):
-        _adjust(logits, row, sequence)
-    chosen = _argmax(logits)
+def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    """`logits` is [sequences, vocabulary] in fp32, and is overwritten.
+
+    The tokens stay on the logits' device, and nothing here waits for it.
+    """
+    adjust(logits, sequences)
     rows = [
         row
         for row, sequence in enumerate(sequences)
         if sequence.request.sampling.temperature >= _GREEDY_BELOW
     ]
+    if rows and len(rows) == len(sequences):
+        return _draw(logits, sequences)
+    chosen = _argmax(logits)
     if rows:
-        chosen[rows] = _draw(logits[rows], [sequences[row] for row in rows])
-    return chosen.tolist()
+        index = upload(rows, torch.long, logits.device)
+        chosen[index] = _draw(logits[index], [sequences[row] for row in rows])
+    return chosen
 
 
 def _argmax(logits: Tensor) -> Tensor:
-    if logits.device.type == "cpu":
+    if logits.is_cpu:
         # NumPy's is vectorised, and several times quicker.
         return torch.from_numpy(logits.numpy().argmax(axis=-1))
     return logits.argmax(dim=-1)
 
 
-def _adjust(logits: Tensor, row: int, sequence: Sequence) -> None:
-    sampling = sequence.request.sampling
-    if sampling.logit_bias:
-        logits[row, list(sampling.logit_bias)] += logits.new_tensor([*sampling.logit_bias.values()])
-    if sampling.repetition_penalty != 1:
-        seen = list(set(sequence.token_ids))
-        scores, penalty = logits[row, seen], sampling.repetition_penalty
-        logits[row, seen] = torch.where(scores > 0, scores / penalty, scores * penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.generated:
-        counts = Counter(sequence.token_ids[-sequence.generated :])
-        repeats = logits.new_tensor(list(counts.values()))
-        logits[row, list(counts)] -= (
-            sampling.presence_penalty + sampling.frequency_penalty * repeats
-        )
-    if sequence.generated < sampling.min_tokens and sampling.ending_token_ids:
-        logits[row, list(sampling.ending_token_ids)] = -torch.inf
-    if sampling.allowed_token_ids:
-        allowed = list(sampling.allowed_token_ids)
-        kept = logits[row, allowed]
-        logits[row] = -torch.inf
-        logits[row, allowed] = kept
-    if sampling.bad_token_runs:
-        logits[row, _bad_endings(sequence)] = -torch.inf
-    if sequence.guide and (mask := sequence.guide.allowed()):
-        ruled_out = torch.frombuffer(bytearray(mask), dtype=torch.uint8)[: logits.shape[1]] == 0
-        ruled_out[list(sampling.eos_token_ids)] = not mask[-1]
-        if ruled_out.all():
-            sequence.guide.problem = "it allows no token of this model"
-        else:
-            logits[row].masked_fill_(ruled_out.to(logits.device), -torch.inf)
-
-
-def _bad_endings(sequence: Sequence) -> list[int]:
-    """The tokens that would complete a forbidden run."""
-    tokens = sequence.token_ids
-    return [
-        last
-        for *lead, last in sequence.request.sampling.bad_token_runs
-        if len(lead) <= sequence.generated and tokens[len(tokens) - len(lead) :] == lead
-    ]
+def _column(values: list[float], like: Tensor) -> Tensor:
+    return upload(values, like.dtype, like.device).unsqueeze(1)
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     settings = [sequence.request.sampling for sequence in sequences]
-    temperature = logits.new_tensor([[each.temperature] for each in settings])
+    temperature = _column([each.temperature for each in settings], logits)
     probs = torch.softmax(logits.div_(temperature), dim=-1)
     if any(each.top_k > 0 or each.top_p < 1 or each.min_p > 0 for each in settings):
         probs.masked_fill_(probs < _floor(probs, settings), 0)
-    cumulative = probs.cumsum(dim=-1)
-    uniform = logits.new_tensor([[_uniform(sequence)] for sequence in sequences])
+    cumulative = _running_sum(probs)
+    uniform = _column(list(map(_uniform, sequences)), logits)
     picked = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
     return picked.squeeze(1).clamp_(max=logits.shape[1] - 1)
+
+
+def _running_sum(probs: Tensor) -> Tensor:
+    if probs.is_cpu:
+        return probs.cumsum(dim=-1)
+    # A GPU adds in a tree, so in floats the sum could rise at a token that is ruled out.
+    return (probs * 2**40).long().cumsum(dim=-1).float()
 
 
 def _floor(probs: Tensor, settings: list[Sampling], shortlist: int = _SHORTLIST) -> Tensor:
     """The least probability that each row keeps after top-k, then top-p, then min-p."""
     vocabulary = probs.shape[1]
     top_k = [each.top_k if 0 < each.top_k < vocabulary else 0 for each in settings]
+    open_ended = any(each.top_p < 1 and not k for each, k in zip(settings, top_k, strict=True))
+    if open_ended and not probs.is_cpu:
+        # To learn whether the shortlist was long enough, the host would have to wait.
+        shortlist = vocabulary
     width = min(vocabulary, max(shortlist, *top_k))
     best = probs.topk(width, dim=-1).values
     mass = best.cumsum(dim=-1)
 
-    k = torch.tensor(top_k, device=probs.device).unsqueeze(1)
+    k = upload(top_k, torch.long, probs.device).unsqueeze(1)
     last = (k - 1).clamp(min=0)
-    top_p = probs.new_tensor([[each.top_p] for each in settings])
-    wanted = top_p * torch.where(k > 0, mass.gather(1, last), 1.0)
+    top_p = _column([each.top_p for each in settings], probs)
+    wanted = top_p * mass.gather(1, last).masked_fill_(k == 0, 1)
     end = torch.searchsorted(mass, wanted)
 
-    floor = best[:, :1] * probs.new_tensor([[each.min_p] for each in settings])
+    floor = best[:, :1] * _column([each.min_p for each in settings], probs)
     floor = floor.maximum(best.gather(1, last) * (k > 0))
     floor = floor.maximum(best.gather(1, end.clamp(max=width - 1)) * (top_p < 1))
-    if width < vocabulary:
+    if open_ended and width < vocabulary:
         longer = ((end == width) & (top_p < 1)).squeeze(1).nonzero().squeeze(1).tolist()
         if longer:
             floor[longer] = _floor(probs[longer], [settings[row] for row in longer], vocabulary)

@@ -1,5 +1,6 @@
 """Holds the sequences and their memory from step to step. Does no tensor work."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 
 from ..schemas.share import Flow, Ledger
@@ -18,17 +19,23 @@ class Scheduler:
     """A sequence that loses its slot keeps its memory; one that loses its memory, its tokens."""
 
     def __init__(
-        self, limits: Limits, solo_step_s: float, guides: Callable[[Request], Guide] | None = None
+        self,
+        limits: Limits,
+        solo_step_s: float,
+        guides: Callable[[Request], Guide] | None = None,
+        prefix_caching: bool = False,
     ) -> None:
         self._guides = guides
         self.limits = limits
         self.sequences: dict[SequenceId, Sequence] = {}
-        self.pool = BlockPool(limits.kv_tokens // BLOCK_TOKENS)
+        self.pool = BlockPool(limits.kv_tokens // BLOCK_TOKENS, prefix_caching)
         self.ledger = Ledger()
         self.queued: set[Flow] = set()
         self.evictions = 0
         self._pacer = Pacer(solo_step_s)
         self._admitting = True
+        # The keys of the blocks that the step being planned begins to compute.
+        self._under_way: set[bytes] = set()
         self._on_trial: list[Sequence] = []
         self._step_tokens = limits.max_num_batched_tokens
         self._good_steps = 0
@@ -53,14 +60,20 @@ class Scheduler:
                 self._on_trial.remove(sequence)
 
     def plan(self) -> list[Chunk]:
-        """The next step. It need not be run: only `record` moves sequences on."""
+        """The next step. It need not be run: only `advance` counts work as done."""
         budget = Budget(self.limits.max_num_seqs, self._step_tokens, self._pacer.tokens)
-        present = self._on_trial or self.sequences.values()
-        runnable = [each for each in present if each.guide is None or each.guide.ready]
+        runnable = [
+            each
+            for each in self._on_trial or self.sequences.values()
+            if (each.guide is None or each.guide.ready) and not self._awaits_last_token(each)
+        ]
         while runnable:
             self._admitting = True
+            self._under_way.clear()
             if chunks := plan_step(runnable, self.ledger, budget, self._find_memory):
                 return chunks
+            if any(map(self._awaits_last_token, self.sequences.values())):
+                break  # Its memory is about to come free.
             # Every holder needs one more block and none may take another's. The last gives way.
             self._evict(self._holders_last_first()[0])
         return []
@@ -75,51 +88,82 @@ class Scheduler:
         urgent = any(chunk.sequence.urgent for chunk in chunks)
         return not urgent and self.ledger.rules.discipline != "fcfs"
 
+    def holds(self, chunk: Chunk) -> bool:
+        """False if its sequence has ended since the chunk was planned."""
+        return self.sequences.get(chunk.sequence.request.id) is chunk.sequence
+
     def record(self, chunks: list[Chunk], sampled: list[int], seconds: float) -> Report:
-        """Take in a step's result: one token for each chunk that samples, in order."""
-        urgent = [chunk.sequence for chunk in chunks if chunk.sequence.urgent]
-        if urgent and all(sequence.decoding for sequence in urgent):
-            self._pacer.observe(sum(chunk.tokens for chunk in chunks), seconds)
+        """Take in a step's result at once."""
+        report = self.advance(chunks)
+        self.resolve(chunks, report, sampled, seconds)
+        return report
 
-        self._good_steps += 1
-        if not self._good_steps % _REGROW_AFTER_STEPS:
-            grown = self._step_tokens + 1 + self._step_tokens // 8
-            self._step_tokens = min(grown, self.limits.max_num_batched_tokens)
-
+    def advance(self, chunks: list[Chunk]) -> Report:
+        """Count a step as run, before its tokens are known, so that the next can be planned."""
         satisfied = {chunk.sequence for chunk in chunks if chunk.samples}
         if satisfied:
             self._on_trial.clear()
         unserved = {
             each.request.standing.flow for each in self.sequences.values() if each not in satisfied
         }
-        report = Report([], [], unserved)
-        new_tokens = iter(sampled)
-        for sequence, tokens in chunks:
-            if unpaid := sequence.unpaid(tokens):
-                sequence.prefilled += unpaid
-                report.prefilled.append((sequence.request.id, unpaid))
-            sequence.computed += tokens
-            self.ledger.charge(sequence.request.standing.flow, unpaid, sequence in satisfied)
-            if sequence not in satisfied:
+        report, row = Report([], [], unserved), 0
+        for chunk in chunks:
+            sequence, request = chunk.sequence, chunk.sequence.request
+            row += chunk.samples
+            if not self.holds(chunk):
                 continue
-            token_id = next(new_tokens)
+            unpaid = 0
+            if sequence.prefilled < len(request.prompt):
+                if (cached := chunk.start - sequence.prefilled) > 0:
+                    sequence.prefilled += cached
+                    report.cached.append((request.id, cached))
+                if unpaid := sequence.unpaid(chunk.tokens):
+                    sequence.prefilled += unpaid
+                    report.prefilled.append((request.id, unpaid))
+            sequence.computed = chunk.end
+            self.pool.publish(sequence, chunk.start)
+            self.ledger.charge(request.standing.flow, unpaid, chunk.samples)
+            if chunk.samples:
+                sequence.token_ids.append(-row)
+        return report
+
+    def resolve(
+        self, chunks: list[Chunk], report: Report, sampled: list[int], seconds: float
+    ) -> None:
+        """Complete `advance`'s report, given a token for each chunk that samples, in order."""
+        urgent = [chunk for chunk in chunks if chunk.sequence.urgent]
+        if urgent and all(each.decodes for each in urgent):
+            self._pacer.observe(sum(chunk.tokens for chunk in chunks), seconds)
+        self._good_steps += 1
+        if not self._good_steps % _REGROW_AFTER_STEPS:
+            grown = self._step_tokens + 1 + self._step_tokens // 8
+            self._step_tokens = min(grown, self.limits.max_num_batched_tokens)
+
+        for chunk, token_id in zip(
+            (each for each in chunks if each.samples), sampled, strict=False
+        ):
+            sequence = chunk.sequence
+            if not self.holds(chunk):
+                continue
             if sequence.guide and sequence.guide.problem:
                 self.abort(sequence.request.id)
                 report.stuck.append((sequence.request.id, sequence.guide.problem))
             else:
-                report.tokens.append(self._append(sequence, token_id))
-        self.ledger.settle(unserved | self.queued, seconds)
-        return report
+                report.tokens.append(self._fill_in(sequence, token_id))
+        self.ledger.settle(report.unserved | self.queued, seconds)
 
-    def _append(self, sequence: Sequence, token_id: int) -> Token:
-        sequence.token_ids.append(token_id)
-        request = sequence.request
+    def _awaits_last_token(self, sequence: Sequence) -> bool:
+        return sequence.token_ids[-1] < 0 and (
+            sequence.generated >= sequence.request.sampling.max_tokens
+            or len(sequence.token_ids) >= self.limits.max_model_len
+        )
+
+    def _fill_in(self, sequence: Sequence, token_id: int) -> Token:
+        request, is_last = sequence.request, self._awaits_last_token(sequence)
+        sequence.token_ids[-1] = token_id
         if token_id in request.sampling.ending_token_ids:
             reason = "stop"
-        elif (
-            sequence.generated >= request.sampling.max_tokens
-            or len(sequence.token_ids) >= self.limits.max_model_len
-        ):
+        elif is_last:
             reason = "length"
         else:
             if sequence.guide:
@@ -129,23 +173,35 @@ class Scheduler:
         return Token(request.id, token_id, reason)
 
     def _find_memory(self, sequence: Sequence, planned: Collection[Sequence]) -> bool:
+        newcomer = not sequence.blocks
+        if newcomer and not self._admitting:
+            return False
+        key = self.pool.reuse(sequence) if sequence.pending > 1 else None
+        # What another sequence is about to compute is worth waiting a step for.
+        if key not in self._under_way and self._grow(sequence, planned, newcomer):
+            if key:
+                self._under_way.add(key)
+            return True
+        if newcomer:
+            self.pool.release(sequence)
+        return False
+
+    def _grow(self, sequence: Sequence, planned: Collection[Sequence], newcomer: bool) -> bool:
         pool = self.pool
         missing = pool.missing(sequence)
         if not missing:
             return True
-        newcomer = not sequence.blocks
-        if newcomer and not self._admitting:
-            return False
         # A newcomer leaves each holder a block to grow into, or it would soon be evicted again.
         spare = int(newcomer)
-        short = missing + spare * pool.holders - pool.free
+        short = missing + spare * (pool.holders - bool(sequence.blocks)) - pool.free
         victims: list[Sequence] = []
+        released: Counter[int] = Counter()
         for other in self._holders_last_first() if short > 0 else ():
             if other not in planned and self.ledger.outranks(
                 sequence.request.standing, other.request.standing
             ):
                 victims.append(other)
-                short -= len(other.blocks) + spare
+                short -= pool.frees(other, released) + spare
                 if short <= 0:
                     break
         if short > 0:

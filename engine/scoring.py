@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 from ..schemas.scores import FLOOR
-from .interface import Scored
+from .interface import Scored, SequenceId
 from .sequence import Chunk
+from .transfer import upload
 
 
 class StepScores:
     """Scores the prompts in a step, and keeps what it needs to score the tokens that are picked."""
 
     def __init__(self, logits: Tensor, chunks: list[Chunk]) -> None:
-        self._scored: list[Scored] = []
+        self._labels: list[tuple[SequenceId, bool]] = []
+        self._rows: list[Tensor] = []
         self._waiting: list[tuple[int, Chunk, Tensor]] = []
         rows: list[int] = []
         row = 0
@@ -21,8 +23,9 @@ class StepScores:
             if positions:
                 following = request.prompt[positions.start + 1 : positions.stop + 1]
                 logprobs = logits[row : row + len(positions)].log_softmax(dim=-1)
-                data = _rows(logprobs, following, request.sampling.prompt_logprobs or 0)
-                self._scored.append(Scored(request.id, True, data))
+                token_ids = upload(following, torch.long, logits.device)
+                self._rows.append(_rows(logprobs, token_ids, request.sampling.prompt_logprobs or 0))
+                self._labels.append((request.id, True))
                 row += len(positions)
             if chunk.samples:
                 if request.sampling.logprobs is not None:
@@ -30,21 +33,30 @@ class StepScores:
                     self._waiting.append((len(rows), chunk, logprobs))
                 rows.append(row)
                 row += 1
-        self.sampling_logits = logits if len(rows) == row else logits[rows]
+        self.sampling_logits = logits
+        if len(rows) < row:
+            self.sampling_logits = logits[upload(rows, torch.long, logits.device)]
 
-    def finish(self, sampled: list[int]) -> list[Scored]:
+    def rows(self, sampled: Tensor) -> list[Tensor]:
+        """Still on the device."""
         for index, chunk, logprobs in self._waiting:
             request = chunk.sequence.request
-            data = _rows(logprobs, [sampled[index]], request.sampling.logprobs or 0)
-            self._scored.append(Scored(request.id, False, data))
-        return self._scored
+            width = request.sampling.logprobs or 0
+            self._rows.append(_rows(logprobs, sampled[index : index + 1], width))
+            self._labels.append((request.id, False))
+        self._waiting.clear()
+        return self._rows
+
+    def labelled(self, downloaded: list[Tensor]) -> list[Scored]:
+        pairs = zip(self._labels, downloaded, strict=True)
+        return [Scored(*label, rows.numpy().tobytes()) for label, rows in pairs]
 
 
-def _rows(logprobs: Tensor, token_ids: list[int], width: int) -> bytes:
+def _rows(logprobs: Tensor, token_ids: Tensor, width: int) -> Tensor:
     """In the layout of schemas/scores.py."""
     logprobs.nan_to_num_(nan=FLOOR).clamp_(min=FLOOR)
-    own = logprobs.gather(1, torch.tensor(token_ids, device=logprobs.device).unsqueeze(1))
+    own = logprobs.gather(1, token_ids.unsqueeze(1))
     rank = (logprobs > own).sum(dim=-1, keepdim=True) + 1
     top = logprobs.topk(width, dim=-1)
     words = (own.view(torch.int32), rank.int(), top.indices.int(), top.values.view(torch.int32))
-    return torch.cat(words, dim=1).cpu().numpy().tobytes()
+    return torch.cat(words, dim=1)

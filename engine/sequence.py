@@ -1,7 +1,5 @@
 """One choice of one job, as the engine holds it."""
 
-from typing import NamedTuple
-
 from ..schemas.lanes import Lane
 from .guide import Guide
 from .interface import Request
@@ -11,17 +9,28 @@ _SCORES_PER_STEP = 200_000
 
 
 class Sequence:
-    __slots__ = ("blocks", "computed", "guide", "prefilled", "request", "token_ids", "urgent")
+    __slots__ = (
+        "block_keys",
+        "blocks",
+        "computed",
+        "guide",
+        "prefilled",
+        "request",
+        "token_ids",
+        "urgent",
+    )
 
     def __init__(self, request: Request, guide: Guide | None = None) -> None:
         self.guide = guide
         self.request = request
         self.urgent = request.standing.flow.lane is Lane.INTERACTIVE
+        # While its value is still on the device, the last is -1 minus its row in that step.
         self.token_ids = request.prompt + request.generated
         # How many tokens have their keys and values in `blocks`.
         self.computed = 0
         self.blocks: list[int] = []
-        # How many prompt tokens have ever been computed, and so charged for.
+        self.block_keys: list[bytes] = []
+        # How many prompt tokens have ever been computed, and so charged for, or found cached.
         self.prefilled = len(request.prompt) if request.generated else 0
 
     @property
@@ -44,34 +53,34 @@ class Sequence:
     def decoding(self) -> bool:
         return self.pending == 1 and self.generated > 0
 
+    @property
+    def skippable(self) -> int:
+        """How many tokens may come from the cache: not those whose logits are wanted."""
+        request = self.request
+        if request.sampling.prompt_logprobs is not None and self.prefilled < len(request.prompt):
+            return self.prefilled
+        return len(self.token_ids) - 1
+
     def unpaid(self, tokens: int) -> int:
         """How many of the next `tokens` are prompt tokens that were never computed before."""
-        return max(0, min(self.computed + tokens, len(self.request.prompt)) - self.prefilled)
+        end = min(self.computed + tokens, len(self.request.prompt))
+        return max(0, end - max(self.prefilled, self.computed))
 
 
-class Chunk(NamedTuple):
+class Chunk:
     """The next `tokens` tokens of a sequence, to be computed in one step."""
 
-    sequence: Sequence
-    tokens: int
+    __slots__ = ("decodes", "end", "samples", "scored_positions", "sequence", "start", "tokens")
 
-    @property
-    def start(self) -> int:
-        return self.sequence.computed
-
-    @property
-    def end(self) -> int:
-        return self.sequence.computed + self.tokens
-
-    @property
-    def samples(self) -> bool:
-        return self.tokens == self.sequence.pending
-
-    @property
-    def scored_positions(self) -> range:
-        """The positions whose logits score the prompt's next token. None comes up twice."""
-        sequence = self.sequence
-        if sequence.request.sampling.prompt_logprobs is None:
-            return range(0)
-        last = len(sequence.request.prompt) - 1
-        return range(max(self.start, sequence.prefilled), min(self.end, last))
+    def __init__(self, sequence: Sequence, tokens: int) -> None:
+        self.sequence = sequence
+        self.tokens = tokens
+        self.start = sequence.computed
+        self.end = self.start + tokens
+        self.decodes = sequence.decoding
+        self.samples = tokens == sequence.pending
+        # The positions whose logits score the prompt's next token. None comes up twice.
+        self.scored_positions = range(0)
+        if sequence.request.sampling.prompt_logprobs is not None:
+            last = len(sequence.request.prompt) - 1
+            self.scored_positions = range(max(self.start, sequence.prefilled), min(self.end, last))

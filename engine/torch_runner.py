@@ -1,6 +1,7 @@
 """Runs transformers' own model code, with our attention plugged into its hook."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,20 +10,23 @@ from transformers import AttentionInterface
 
 from .attention import PagedAttention
 from .blocks import BLOCK_TOKENS
-from .runner import PackedBatch
+from .runner import Interrupted, LayerGate, PackedBatch
 from .sequence import Chunk
 
 _IMPLEMENTATION = "fairlane"
 
 
-class _Interrupted(Exception):
-    pass
+_Attention = Callable[[list[Chunk], PackedBatch, torch.device], Callable[..., Tensor]]
 
 
 class TorchRunner:
-    name = "torch"
+    overlap_tokens = 0
 
-    def __init__(self, model: Any) -> None:
+    def __init__(
+        self, model: Any, attention: _Attention = PagedAttention, name: str = "torch"
+    ) -> None:
+        self.name = name
+        self._attention = attention
         config = model.config
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -31,8 +35,8 @@ class TorchRunner:
         self._slot_shape = (kv_heads, head_size)
         self._layers: int = config.num_hidden_layers
         self.kv_bytes_per_token = 2 * self._layers * kv_heads * head_size * model.dtype.itemsize
-        # The sliding windows that the layers have asked for.
-        self.windows: set[int | None] = set()
+        # The sliding window that each layer has asked for.
+        self.windows: dict[int, int | None] = {}
         AttentionInterface.register(_IMPLEMENTATION, _hook)
         model.set_attn_implementation(_IMPLEMENTATION)
         self.allocate(0)
@@ -41,14 +45,18 @@ class TorchRunner:
         shape = (self._layers, 2, blocks * BLOCK_TOKENS, *self._slot_shape)
         self._cache = torch.empty(shape, dtype=self._model.dtype, device=self._model.device)
 
-    def forward(self, chunks: list[Chunk], interrupt: ctypes.c_int) -> Tensor | None:
+    def warm_up(self) -> None:
+        """The probes have done that."""
+
+    def forward(
+        self, chunks: list[Chunk], interrupt: ctypes.c_int, awaited: Tensor | None = None
+    ) -> Tensor | None:
         batch, device = PackedBatch(chunks), self._model.device
-        attention = PagedAttention(chunks, batch, device)
+        attention, gate = self._attention(chunks, batch, device), LayerGate(interrupt, device)
 
         def attend(layer: int, qkv: list[Tensor], scale: float | None, window: Any) -> Tensor:
-            if interrupt.value:
-                raise _Interrupted
-            self.windows.add(window)
+            gate()
+            self.windows[layer] = window
             query, key, value = qkv
             return attention(query, key, value, self._cache[layer], scale, window)
 
@@ -60,7 +68,7 @@ class TorchRunner:
                 use_cache=False,
                 fairlane_attend=attend,
             )
-        except _Interrupted:
+        except Interrupted:
             return None
         return output.logits[0].float()
 

@@ -37,6 +37,7 @@ class Rendered:
     sampling: Sampling
     n: int
     shape: Shape = field(default_factory=Shape)
+    cache_salt: str | None = None
     # What `sampling.grammar` was made from.
     constraint: Constraint | None = None
 
@@ -174,7 +175,9 @@ class Renderer:
             token_ids=bool(is_text and request.return_token_ids),
             tokens_as_ids=bool(is_text and request.return_tokens_as_token_ids),
         )
-        return Rendered(prompts, sampling, params.n or 1, shape, wishes.constraint)
+        return Rendered(
+            prompts, sampling, params.n or 1, shape, request.cache_salt, wishes.constraint
+        )
 
     def _prompt(
         self,

@@ -19,6 +19,7 @@ def usage(job: JobState, generated: int | None = None) -> Json:
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
     }
 
 

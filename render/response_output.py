@@ -121,7 +121,8 @@ class EventWriter:
         else:
             response = self.response("completed") | {"completed_at": int(job.finished_at or 0)}
         output = list(map(self._item_json, self._items))
-        usage = token_usage(job.spec.prompt_tokens, sum(job.positions)) if job.attempt else None
+        counts = (job.spec.prompt_tokens, sum(job.positions), job.cached_tokens)
+        usage = token_usage(*counts) if job.attempt else None
         return response | {"output": output, "usage": usage}
 
     def _output(self, piece: Piece) -> Iterator[Json]:
@@ -208,10 +209,10 @@ def history_after(source: Source) -> list[Json]:
     return [*source.shape.items, *whole_response(unscored)["output"]]
 
 
-def token_usage(prompt: int, generated: int) -> Json:
+def token_usage(prompt: int, generated: int, cached: int) -> Json:
     return {
         "input_tokens": prompt,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
         "output_tokens": generated,
         "output_tokens_details": {"reasoning_tokens": 0},
         "total_tokens": prompt + generated,

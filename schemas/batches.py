@@ -50,6 +50,7 @@ class BatchState(msgspec.Struct, gc=False):
     failed: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
 
     @property
     def id(self) -> str:
@@ -146,6 +147,7 @@ def note_row(batch: BatchState, job: JobState) -> None:
         batch.failed += job.status is not Status.COMPLETED
         batch.input_tokens += job.spec.prompt_tokens if job.attempt else 0
         batch.output_tokens += sum(job.positions)
+        batch.cached_tokens += job.cached_tokens
 
 
 def _is_next_segment(batch: BatchState, event: wire.BatchCollected) -> bool:

@@ -48,6 +48,7 @@ class Choice(msgspec.Struct, gc=False):
     token_ids: list[int] = msgspec.field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None
+    cached_tokens: int = 0
 
 
 class Problem(msgspec.Struct, frozen=True, gc=False):
@@ -115,6 +116,12 @@ class JobState(msgspec.Struct, gc=False):
     @property
     def positions(self) -> list[int]:
         return [len(choice.token_ids) for choice in self.choices]
+
+    @property
+    def cached_tokens(self) -> int:
+        """A prompt counts once, so what its choices share with each other is left out."""
+        cached, n = [choice.cached_tokens for choice in self.choices], self.spec.n
+        return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
 
     def texts(self) -> list[str]:
         parts: list[list[str]] = [[] for _ in self.choices]
@@ -190,6 +197,7 @@ def _apply(job: JobState, event: Event, at: float) -> None:
             choice = job.choices[event.choice]
             job.crashes = 0
             choice.token_ids += event.token_ids
+            choice.cached_tokens += event.cached_tokens
             choice.finish_reason, choice.stop_reason = event.finish_reason, event.stop_reason
             added = (event.choice, event.text, len(event.token_ids), event.finish_reason)
             job.journal.append(Delta(*added, event.scores, event.prompt_scores))

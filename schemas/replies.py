@@ -9,10 +9,15 @@ from .lanes import Lane
 from .wire import Route
 
 
+class PromptDetails(BaseModel):
+    cached_tokens: int
+
+
 class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: PromptDetails
 
 
 class JobError(BaseModel):

@@ -88,6 +88,7 @@ class Ticket(_Wire, frozen=True):
     sampling: Sampling
     n: int = 1
     shape: Shape = Shape()
+    cache_salt: str | None = None
 
 
 class TicketHeader(_Wire, frozen=True):
@@ -174,7 +175,7 @@ class Accepted(_Event, frozen=True, tag="accepted"):
 
     @property
     def prefill_tokens(self) -> int:
-        """Each choice computes its prompt for itself."""
+        """Without the prefix cache, each choice computes its prompt for itself."""
         return self.prompt_tokens * self.n
 
 
@@ -205,6 +206,8 @@ class Output(_Attempt, frozen=True, tag="output"):
     scores: Scores | None = None
     # For each token of the prompt but the first. They come with the output at position 0.
     prompt_scores: Scores | None = None
+    # How much of the prompt came from the prefix cache. Also at position 0.
+    cached_tokens: int = 0
 
 
 class Released(_Attempt, frozen=True, tag="released"):

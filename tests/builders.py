@@ -46,39 +46,10 @@ def request(name, prompt, max_tokens, priority=5, at=0.0, tenant="a", watched=Fa
     )
 
 
-def tiny_model(family="llama", seed=0, **changes):
-    """Random weights, large enough that greedy choices are seldom near ties."""
-    import torch
-    import transformers
-
-    sizes = {
-        "vocab_size": 211,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 512,
-        "initializer_range": 0.2,
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    if family == "gpt2":
-        del sizes["num_key_value_heads"], sizes["head_dim"]
-    torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **sizes | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if name.endswith("bias") or "norm" in name:
-                parameter.add_(0.2 * torch.randn_like(parameter))
-    return model
-
-
 def save_tiny_model(folder):
     """A quick model with the default model's real tokenizer and chat template."""
+    from devkit.tiny import tiny_model
+
     real = locate(DEFAULT_MODEL, weights=False)
     vocabulary = json.loads((real / "config.json").read_text())["vocab_size"]
     tiny_model(vocab_size=vocabulary, max_position_embeddings=32768).save_pretrained(folder)

@@ -1,12 +1,20 @@
+import os
 import uuid
+from pathlib import Path
 
 import pytest
 
+import fairlane
 from devkit.kafka_broker import KafkaBroker
 from fairlane.render.model import load_model
 
 from .builders import save_tiny_model
 from .deployment import Deployment
+
+# Triton reads this when it is first imported, which transformers may do.
+os.environ["TRITON_INTERPRET"] = "1"
+# The parts of devkit that use `..` are imported as `fairlane.devkit`.
+fairlane.__path__.append(str(Path(__file__).parent.parent))
 
 
 @pytest.fixture(scope="session")

@@ -5,73 +5,40 @@ import ctypes
 import dataclasses
 import platform
 import random
-from collections import defaultdict
 
 import pytest
 import torch
 import transformers
 
+from devkit.tiny import FAMILIES, assert_greedy, run, tiny_model
 from fairlane.cli.settings import DEFAULT_MODEL
-from fairlane.engine import loader
+from fairlane.engine import choice, loader
 from fairlane.engine.cpu.library import load_kernels
+from fairlane.engine.cpu.packing import quantized
 from fairlane.engine.interface import EngineSettings
 from fairlane.render.hub import locate
 from fairlane.schemas.errors import FatalError
 
-from .builders import request, tiny_model
+from .builders import request
 
-SLIDING = {"sliding_window": 12}
 # Family, changes to its config, and whether the native kernels take it.
 MODELS = [
-    ("llama", {}, True),
     ("llama", {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 224}, True),
     ("llama", {"num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True}, True),
     ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, True),
     ("llama", {"head_dim": 16}, False),
-    ("qwen2", {}, True),
     ("mistral", {"sliding_window": None}, True),
-    ("mistral", SLIDING, False),
-    ("qwen3", {}, False),
-    ("gemma3_text", SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}, False),
-    ("gpt2", {}, False),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}, True),
+    ("gemma", {}, False),
+    *((name, each, name not in ("gemma3_text", "gpt2")) for name, each in FAMILIES.items()),
 ]
+# The second has AVX without its integer instructions, and so takes the portable code.
+TARGETS = ["native", *(["sandybridge", "x86-64"] if platform.machine() == "x86_64" else [])]
 
 
 def engine_for(model, **settings):
     defaults = {"kv_cache_memory_bytes": 2**23}
     return loader.build_engine(copy.deepcopy(model), EngineSettings("", **defaults | settings))
-
-
-def run(engine, requests, stagger=0):
-    """Each request's tokens. With `stagger`, they arrive that many steps apart."""
-    tokens, waiting, steps = defaultdict(list), list(requests), 0
-    while waiting or engine.scheduler.sequences:
-        while waiting and (not stagger or steps % stagger == 0):
-            engine.scheduler.add(waiting.pop(0))
-            if stagger:
-                break
-        steps += 1
-        for token in report.tokens if (report := engine.step()) else ():
-            tokens[token.id].append(token.token_id)
-    assert engine.scheduler.pool.free == engine.scheduler.pool.total
-    return [tokens[each.id] for each in requests]
-
-
-def assert_greedy(model, prompt, tokens):
-    """Equal to `generate`, up to a point where transformers itself sees a near-tie."""
-    reference = model.generate(
-        torch.tensor([prompt]),
-        attention_mask=torch.ones(1, len(prompt)),
-        do_sample=False,
-        max_new_tokens=len(tokens),
-        eos_token_id=None,
-        return_dict_in_generate=True,
-        output_logits=True,
-    )
-    for token, logits in zip(tokens, reference.logits, strict=True):
-        if token != logits.argmax():
-            assert logits.max() - logits[0, token] < 1e-4
-            return
 
 
 def mixed_requests(count=7, **sampling):
@@ -109,25 +76,60 @@ def test_greedy_output_equals_generate_when_batched_chunked_and_preempted(family
         assert tight.scheduler.evictions > 0
 
 
-@pytest.mark.parametrize("narrow", [True, False])
-@pytest.mark.parametrize(
-    "target", ["native", *(["x86-64-v3", "x86-64"] if platform.machine() == "x86_64" else [])]
-)
-def test_the_kernels_match_transformers_logits_at_every_vector_width(monkeypatch, target, narrow):
-    model = tiny_model(intermediate_size=2048, initializer_range=0.05)
-    if narrow:
+def rounded_to_int8(model):
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            weights, steps = quantized(module.weight)
+            assert (weights * steps - module.weight).abs().le(0.5001 * steps).all()
+            module.weight = torch.nn.Parameter(weights * steps)
+    return model
+
+
+@pytest.mark.parametrize("weights", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_kernels_match_transformers_logits_at_every_vector_width(monkeypatch, target, weights):
+    model = tiny_model(intermediate_size=2048, initializer_range=0.05, attention_bias=True)
+    if weights == "bf16":
         model = model.bfloat16().float()
-    monkeypatch.setattr(loader, "load_kernels", lambda: load_kernels(target))
-    engine = engine_for(model, max_num_batched_tokens=256)
+    monkeypatch.setattr(choice, "load_kernels", lambda: load_kernels(target))
+    quantization, tolerance = ("int8", 1e-3) if weights == "int8" else ("none", 1e-4)
+    engine = engine_for(model, max_num_batched_tokens=256, quantization=quantization)
     assert "native" in engine.runner.name
+    if weights == "int8":
+        model = rounded_to_int8(model)
     for length in (*range(1, 15), 25, 200):
         prompt = random.Random(length).choices(range(200), k=length)
         engine.scheduler.add(each := request(length, prompt, 1))
         with torch.inference_mode():
             logits = engine.runner.forward(engine.scheduler.plan(), ctypes.c_int())
             expected = model(torch.tensor([prompt])).logits[:, -1]
-        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(logits, expected, atol=tolerance, rtol=tolerance)
         engine.scheduler.abort(each.id)
+
+
+def test_int8_sums_cannot_overflow_even_when_every_product_is_the_largest():
+    model = tiny_model(intermediate_size=4096, mlp_bias=True)
+    with torch.no_grad():
+        for mlp in (layer.mlp for layer in model.model.layers):
+            for linear in (mlp.gate_proj, mlp.up_proj):
+                linear.weight.zero_()
+                linear.bias.fill_(1)
+            mlp.down_proj.weight.fill_(0.001)
+    # The start-up check passes only if the logits are right.
+    assert "int8" in engine_for(model, quantization="int8").runner.name
+
+
+def test_int8_output_does_not_depend_on_the_batch():
+    engine, requests = engine_for(tiny_model(), quantization="int8"), mixed_requests()
+    assert "int8" in engine.runner.name
+    assert run(engine, requests) == [run(engine, [each])[0] for each in requests]
+
+
+@pytest.mark.parametrize("settings", [{"cpu_kernels": False}, {"dtype": "bfloat16"}])
+def test_int8_is_refused_where_it_would_do_nothing(settings):
+    model = tiny_model().to(getattr(torch, settings.get("dtype", "float32")))
+    with pytest.raises(FatalError, match="int8 runs only with"):
+        engine_for(model, quantization="int8", **settings)
 
 
 def test_without_a_compiler_the_torch_path_is_used_and_said_so(monkeypatch, caplog):
@@ -182,8 +184,8 @@ def test_running_out_of_memory_shrinks_the_steps_and_changes_no_token(run_out):
     engine, requests = engine_for(tiny_model()), mixed_requests()
     expected, forward, room = run(engine, requests), engine.runner.forward, 5
 
-    def cramped(chunks, interrupt):
-        logits = forward(chunks, interrupt)
+    def cramped(chunks, *others):
+        logits = forward(chunks, *others)
         return run_out() if sum(chunk.tokens for chunk in chunks) > room else logits
 
     engine.runner.forward = cramped

@@ -5,14 +5,15 @@ import torch
 from transformers import generation
 
 from fairlane.engine.sampler import sample
-from fairlane.engine.sequence import Sequence
+from fairlane.engine.scoring import StepScores
+from fairlane.engine.sequence import Chunk, Sequence
 
 from .builders import request
 
 
 def draws(logits, count, **sampling):
     sequences = [Sequence(request(n, 1, 9, seed=n, **sampling)) for n in range(count)]
-    return sample(logits.repeat(count, 1), sequences)
+    return sample(logits.repeat(count, 1), sequences).tolist()
 
 
 @pytest.mark.parametrize(
@@ -58,8 +59,8 @@ def test_rows_with_different_settings_do_not_affect_each_other():
         rows = [
             Sequence(request(0, 1, 9, **{"temperature": 1, "seed": seed} | s)) for s in settings
         ]
-        alone = [sample(logits[n : n + 1].clone(), [row])[0] for n, row in enumerate(rows)]
-        assert sample(logits.clone(), rows) == alone
+        alone = [sample(logits[n : n + 1].clone(), [row]).item() for n, row in enumerate(rows)]
+        assert sample(logits.clone(), rows).tolist() == alone
         assert (alone[0], alone[4]) == (logits[0].argmax(), logits[4].argmax())
 
 
@@ -77,4 +78,26 @@ def test_rows_with_different_settings_do_not_affect_each_other():
 def test_penalties_and_bias(settings, expected):
     sequence = Sequence(request(0, [1], 9, **settings))
     sequence.token_ids += [0, 0]
-    assert sample(torch.tensor([[3.0, 2.5, 2.0, 0.0]]), [sequence]) == [expected]
+    assert sample(torch.tensor([[3.0, 2.5, 2.0, 0.0]]), [sequence]).item() == expected
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"top_k": 5, "min_p": 0.1}, {}])
+def test_sampling_and_scoring_read_nothing_back_from_a_device(settings):
+    """A meta tensor has no values, so any attempt to read one raises."""
+    busy = {
+        "logit_bias": {3: 1.0},
+        "repetition_penalty": 1.2,
+        "presence_penalty": 0.5,
+        "allowed_token_ids": (3, 4, 5),
+        "bad_token_runs": ((4,),),
+        "logprobs": 2,
+    }
+    sequences = [
+        Sequence(request(0, 1, 9, temperature=1.0, **busy | settings)),
+        Sequence(request(1, 4, 9, prompt_logprobs=1)),
+    ]
+    sequences[0].token_ids.append(3)
+    chunks = [Chunk(each, each.pending) for each in sequences]
+    scores = StepScores(torch.empty(5, 2000, device="meta"), chunks)
+    tokens = sample(scores.sampling_logits, sequences)
+    assert [tuple(each.shape) for each in (tokens, *scores.rows(tokens))] == [(2,), (3, 4), (1, 6)]

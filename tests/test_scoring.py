@@ -10,12 +10,13 @@ import pytest
 import torch
 import transformers
 
+from devkit.tiny import tiny_model
 from fairlane.engine import loader
 from fairlane.engine.interface import EngineSettings
 from fairlane.render.grammars import Constraint, grammar_of
 from fairlane.schemas.scores import Rows
 
-from .builders import request, tiny_model
+from .builders import request
 from .test_engine import engine_for, mixed_requests, run
 
 TIGHT = {"max_model_len": 112, "max_num_seqs": 4, "max_num_batched_tokens": 13}

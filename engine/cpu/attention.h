@@ -1,117 +1,149 @@
 /* Attention that reads the KV cache's blocks in place.
  *
  * Within a block and a KV head, keys are stored [dimension][token], so that one vector scores
- * several tokens, and values [token][dimension]. */
+ * several tokens, and values [token][dimension]. Up to TILE queries of one sequence share each pass
+ * over their KV head, and a query's result does not depend on which others it shares with. */
 #pragma once
 #include <math.h>
 
 #include "matmul.h"
 
-/* GROUP is how many query heads share one pass over their KV head. */
-enum { BLOCK = 16, GROUP = 4 };
+/* Values are taken a stretch at a time, which stays in the nearest cache for all dimensions. */
+enum { BLOCK = 16, STRETCH = 64 };
 
 typedef struct {
     const float *keys, *values; /* this KV head within block 0 */
     const int32_t *blocks;
     size_t block_stride;
-    int length, head_size;
-    int cold; /* no earlier token of this step has pulled the context into the CPU's cache */
+    int head_size;
 } Context;
 
-INLINE size_t place_of(const Context *context, int token) {
-    return context->blocks[least(token, context->length - 1) / BLOCK] * context->block_stride + token % BLOCK;
+/* One head of one token. In a tile, neither `from` nor `to` ever goes down. */
+typedef struct {
+    const float *vector; /* already scaled */
+    int from, to; /* the positions that it sees */
+    int row, column; /* where its result goes */
+} Query;
+
+INLINE const float *block_at(const Context *context, const float *base, int token) {
+    return base + context->blocks[token / BLOCK] * context->block_stride;
 }
 
-INLINE void score(const int heads, const int cold, const float *queries, const Context *context,
-                  float *scores, int padded) {
+INLINE size_t place_of(const Context *context, int token, int end) {
+    return context->blocks[least(token, end - 1) / BLOCK] * context->block_stride + token % BLOCK;
+}
+
+/* `vectors` is [dimension][query], and `scores` [panel of positions][query][position in panel]. */
+INLINE void score(const int count, const float *vectors, const Context *context,
+                  int begin, int end, float *scores) {
     const int size = context->head_size;
-    for (int token = 0; token < padded; token += 2 * LANES) {
-        const size_t one = place_of(context, token), two = place_of(context, token + LANES);
-        const size_t three = place_of(context, token + 2 * LANES);
-        const size_t four = place_of(context, token + 3 * LANES);
-        vec left[GROUP], right[GROUP];
-        UNROLLED for (int head = 0; head < heads; head++) left[head] = right[head] = (vec){0};
+    for (int token = begin; token < end; token += PANEL, scores += TILE * PANEL) {
+        const size_t one = place_of(context, token, end), two = place_of(context, token + LANES, end);
+        const size_t three = place_of(context, token + 2 * LANES, end);
+        const size_t four = place_of(context, token + 3 * LANES, end);
+        vec left[TILE], right[TILE];
+        UNROLLED for (int each = 0; each < count; each++) left[each] = right[each] = (vec){0};
         for (int d = 0; d < size; d++) {
-            if (cold) {
-                __builtin_prefetch(context->keys + three + d * BLOCK, 0, 2);
-                __builtin_prefetch(context->keys + four + d * BLOCK, 0, 2);
-                __builtin_prefetch(context->values + one + d * BLOCK, 0, 2);
-                __builtin_prefetch(context->values + two + d * BLOCK, 0, 2);
-            }
-            vec first = load(context->keys + one + d * BLOCK);
-            vec second = load(context->keys + two + d * BLOCK);
-            UNROLLED for (int head = 0; head < heads; head++) {
-                vec query = splat(queries[head * size + d]);
-                left[head] += query * first;
-                right[head] += query * second;
+            __builtin_prefetch(context->keys + three + d * BLOCK, 0, 2);
+            if (PANEL > BLOCK) __builtin_prefetch(context->keys + four + d * BLOCK, 0, 2);
+            const vec first = load(context->keys + one + d * BLOCK);
+            const vec second = load(context->keys + two + d * BLOCK);
+            UNROLLED for (int each = 0; each < count; each++) {
+                const vec query = splat(vectors[d * TILE + each]);
+                left[each] += query * first;
+                right[each] += query * second;
             }
         }
-        UNROLLED for (int head = 0; head < heads; head++) {
-            store(scores + head * padded + token, left[head]);
-            store(scores + head * padded + token + LANES, right[head]);
+        UNROLLED for (int each = 0; each < count; each++) {
+            store(scores + each * PANEL, left[each]);
+            store(scores + each * PANEL + LANES, right[each]);
         }
     }
 }
 
-/* Turns scores into weights in place, and returns their sum. */
-INLINE float weigh(float *scores, int length, int padded) {
-    for (int token = length; token < padded; token++) scores[token] = -INFINITY;
+INLINE float *score_at(float *scores, int offset) {
+    return scores + offset / PANEL * TILE * PANEL + offset % PANEL;
+}
+
+INLINE void fill(float *scores, int from, int to, float value) {
+    for (int offset = from; offset < to; offset++) *score_at(scores, offset) = value;
+}
+
+/* Turns one query's scores into weights in place, zero outside [from, to), and returns their sum. */
+static float weigh(float *scores, int from, int to, int length) {
+    const int panels = (length + PANEL - 1) / PANEL;
+    float *const end = scores + panels * TILE * PANEL;
+    fill(scores, 0, from, -INFINITY);
+    fill(scores, to, panels * PANEL, -INFINITY);
     vec best = load(scores), sum = {0};
-    for (int token = LANES; token < padded; token += LANES) best = larger(best, load(scores + token));
+    for (float *at = scores; at < end; at += TILE * PANEL)
+        best = larger(best, larger(load(at), load(at + LANES)));
+    /* The peak weighs 1, so the e^-60 that stands for nothing is lost in the sum's rounding. */
     const float peak = largest_of(best);
-    for (int token = 0; token < padded; token += LANES) {
-        vec weights = exp_of(load(scores + token) - peak);
-        store(scores + token, weights);
-        sum += weights;
+    for (float *at = scores; at < end; at += TILE * PANEL) {
+        const vec first = exp_of(load(at) - peak), second = exp_of(load(at + LANES) - peak);
+        store(at, first);
+        store(at + LANES, second);
+        sum += first + second;
     }
+    fill(scores, 0, from, 0);
+    fill(scores, to, length, 0);
     return sum_of(sum);
 }
 
-INLINE void attend_group(const int heads, const float *queries, const Context *context,
-                         float *scores, float *output, int width, int row, int column) {
-    const int size = context->head_size, length = context->length;
-    const int padded = (length + PANEL - 1) / PANEL * PANEL;
-    float scale[GROUP];
-    if (context->cold)
-        score(heads, 1, queries, context, scores, padded);
-    else
-        score(heads, 0, queries, context, scores, padded);
-    for (int head = 0; head < heads; head++)
-        scale[head] = 1 / weigh(scores + head * padded, length, padded);
-
-    for (int d = 0; d < size; d += 2 * LANES) {
-        vec left[GROUP], right[GROUP];
-        UNROLLED for (int head = 0; head < heads; head++) left[head] = right[head] = (vec){0};
-        for (int start = 0; start < length; start += BLOCK) {
-            const float *values =
-                context->values + context->blocks[start / BLOCK] * context->block_stride + d;
-            for (int token = start; token < least(length, start + BLOCK); token++, values += size) {
-                vec first = load(values), second = load(values + LANES);
-                UNROLLED for (int head = 0; head < heads; head++) {
-                    left[head] += scores[head * padded + token] * first;
-                    right[head] += scores[head * padded + token] * second;
-                }
+/* Adds dimensions [d, d + PANEL) of the values from `from` to `to`, by weight, to `sums`. */
+INLINE void blend(const int count, const Context *context, const float *weights, int from, int to,
+                  int end, int d, vec sums[TILE][2]) {
+    enum { RUN = PANEL < BLOCK ? PANEL : BLOCK };
+    const int size = context->head_size;
+    vec left[TILE], right[TILE];
+    UNROLLED for (int each = 0; each < count; each++) left[each] = sums[each][0], right[each] = sums[each][1];
+    for (int token = from; token < to; token += RUN) {
+        const float *values = block_at(context, context->values, token) + token % BLOCK * size + d;
+        /* Between them, the passes over this stretch fetch all of the next. */
+        const float *ahead = block_at(context, context->values, least(token + STRETCH, end - 1)) +
+                             token % BLOCK * size + d * RUN;
+        const float *weight = score_at((float *)weights, token - from);
+        for (int at = 0; at < least(RUN, to - token); at++, values += size) {
+            __builtin_prefetch(ahead + at * PANEL, 0, 2);
+            if (PANEL > 16) __builtin_prefetch(ahead + at * PANEL + 16, 0, 2);
+            const vec first = load(values), second = load(values + LANES);
+            UNROLLED for (int each = 0; each < count; each++) {
+                left[each] += weight[each * PANEL + at] * first;
+                right[each] += weight[each * PANEL + at] * second;
             }
         }
-        UNROLLED for (int head = 0; head < heads; head++) {
-            const int at = column + head * size + d;
-            store(tiled(output, width, row, at), left[head] * scale[head]);
-            store(tiled(output, width, row, at + LANES), right[head] * scale[head]);
-        }
     }
+    UNROLLED for (int each = 0; each < count; each++) sums[each][0] = left[each], sums[each][1] = right[each];
 }
 
-/* One token's query heads, already scaled, against the KV head that they share. */
-static void attend(int heads, const float *queries, const Context *context, float *scores,
-                   float *output, int width, int row, int column) {
-    for (; heads > 0; heads -= GROUP) {
-        switch (least(heads, GROUP)) {
-        case 1: attend_group(1, queries, context, scores, output, width, row, column); break;
-        case 2: attend_group(2, queries, context, scores, output, width, row, column); break;
-        case 3: attend_group(3, queries, context, scores, output, width, row, column); break;
-        case 4: attend_group(4, queries, context, scores, output, width, row, column); break;
-        }
-        queries += GROUP * context->head_size;
-        column += GROUP * context->head_size;
-    }
+INLINE void attend_tile(const int count, const Query *queries, const Context *context, float *scores,
+                        float *output, int width) {
+    const int size = context->head_size, end = queries[count - 1].to;
+    const int begin = queries[0].from / STRETCH * STRETCH;
+    float vectors[size * TILE], scale[TILE];
+    vec sums[size / PANEL][TILE][2];
+    for (int each = 0; each < count; each++)
+        for (int d = 0; d < size; d++) vectors[d * TILE + each] = queries[each].vector[d];
+    score(count, vectors, context, begin, end, scores);
+    for (int each = 0; each < count; each++)
+        scale[each] = 1 / weigh(scores + each * PANEL, queries[each].from - begin,
+                                queries[each].to - begin, end - begin);
+
+    __builtin_memset(sums, 0, sizeof sums);
+    for (int token = begin; token < end; token += STRETCH)
+        for (int d = 0; d < size; d += PANEL)
+            blend(count, context, score_at(scores, token - begin), token, least(end, token + STRETCH), end, d,
+                  sums[d / PANEL]);
+    for (int each = 0; each < count; each++)
+        for (int d = 0; d < size; d += LANES)
+            store(tiled(output, width, queries[each].row, queries[each].column + d),
+                  sums[d / PANEL][each][d / LANES % 2] * scale[each]);
+}
+
+static void attend(int count, const Query *queries, const Context *context, float *scores,
+                   float *output, int width) {
+#define ATTEND(n) attend_tile(n, queries, context, scores, output, width);
+    WITH_CONSTANT(count, ATTEND)
+#undef ATTEND
 }

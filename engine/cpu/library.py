@@ -14,13 +14,10 @@ from ctypes import c_float, c_int32, c_void_p
 from pathlib import Path
 
 from ...schemas.errors import first_line
+from ..runner import Unavailable
 
 _FOLDER = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"]
-
-
-class Unavailable(Exception):
-    """The native path cannot be used here, for the reason given."""
 
 
 def _fields(pointers: str, integers: str = "") -> list[tuple[str, type]]:
@@ -30,13 +27,13 @@ def _fields(pointers: str, integers: str = "") -> list[tuple[str, type]]:
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = _fields("weights bias", "inputs outputs narrow")
+    _fields_ = _fields("weights bias scales", "inputs outputs format")
 
 
 class Layer(ctypes.Structure):
     _fields_ = (
         *((name, Matrix) for name in ("qkv", "out", "gate_up", "down")),
-        *_fields("attention_norm mlp_norm"),
+        *_fields("attention_norm mlp_norm query_norm key_norm", "window"),
     )
 
 
@@ -52,7 +49,7 @@ class Model(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = _fields(
         "state positions table_starts tables sample_rows cache logits normed qkv wide scores"
-        " taken interrupt",
+        " rounded step_sizes tile_starts taken interrupt",
         "tokens samples blocks scores_per_thread threads",
     )
 

@@ -1,28 +1,38 @@
-/* Activations times packed weights, in fp32.
+/* Activations times packed weights.
  *
  * Weights come in panels of two vectors' worth of output columns, each panel contiguous along the
- * inputs. Weights that bf16 holds exactly are stored "narrow", two to a 32-bit lane, and widened in
- * registers: half the memory traffic for the same result.
+ * inputs. A 32-bit lane holds one fp32 weight; or a bf16 weight of each of the two vectors, widened
+ * in registers, which halves the memory traffic for the same result; or int8 weights of both for
+ * two inputs that are STRIP apart.
  *
  * A row's sum is formed in the same order whatever else is in the batch. */
 #pragma once
 #include <omp.h>
 #include <stddef.h>
 
-#include "simd.h"
+#include "integers.h"
 
-enum { PANEL = 2 * LANES, STRIP = 16, LOOK_AHEAD_BYTES = 4096 };
+enum { PANEL = 2 * LANES, STRIP = 16, LOOK_AHEAD_BYTES = 2048 };
 
 /* Rows are taken in bands of about this size, so that a band stays in the cache across panels. */
 enum { BAND_BYTES = 512 * 1024 };
 
+typedef enum { FP32, BF16, INT8 } Format;
+
 typedef struct {
     const char *weights;
-    const float *bias;
-    int32_t inputs, outputs, narrow;
+    const float *bias, *scales;
+    int32_t inputs, outputs, format;
 } Matrix;
 
 typedef enum { STORE, ADD, SWIGLU } Ending;
+
+/* One thread's view of what the threads share. All count the same rounds. */
+typedef struct {
+    int32_t *taken_in_round; /* for each panel */
+    float *rounded, *step_sizes; /* the input of an int8 matrix */
+    int32_t round;
+} Team;
 
 /* Activations are laid out [row tile][strip of columns][row in tile][column in strip], which makes
  * every offset in the inner loop a constant. */
@@ -31,11 +41,32 @@ INLINE float *tiled(float *base, int width, int row, int column) {
            (row % TILE) * STRIP + column % STRIP;
 }
 
-INLINE void multiply_tile(const int rows, const int narrow, const float *input, const char *weights,
-                          int inputs, const char *ahead, int ahead_step, vec sums[TILE][2]) {
+/* The 32-bit words in a row of the input. */
+INLINE int depth_of(const Matrix *matrix) { return matrix->inputs / (matrix->format == INT8 ? 2 : 1); }
+
+static void round_rows(Team *team, float *input, int width, int rows) {
+#pragma omp for schedule(static)
+    for (int row = 0; row < rows; row++) {
+        vec largest = {0}, total = {0};
+        for (int at = 0; at < width; at += LANES) {
+            const vec size = (vec)((uvec)load(tiled(input, width, row, at)) & 0x7fffffff);
+            largest = larger(largest, size);
+            total += size;
+        }
+        const float scale = 1 / (team->step_sizes[row] = step_size(largest_of(largest), sum_of(total)));
+        for (int at = 0; at < width / 2; at += LANES) {
+            const float *from = tiled(input, width, row, at / STRIP * 2 * STRIP + at % STRIP);
+            store(tiled(team->rounded, width / 2, row, at),
+                  (vec)paired(load(from) * scale, load(from + TILE * STRIP) * scale));
+        }
+    }
+}
+
+INLINE void multiply_floats(const int rows, const int narrow, const float *input, const char *weights,
+                            int depth, const char *ahead, int ahead_step, vec sums[TILE][2]) {
     vec left[TILE], right[TILE];
     UNROLLED for (int row = 0; row < rows; row++) left[row] = right[row] = (vec){0};
-    for (int strip = 0; strip < inputs / STRIP; strip++, input += TILE * STRIP) {
+    for (int strip = 0; strip < depth / STRIP; strip++, input += TILE * STRIP) {
         UNROLLED for (int k = 0; k < STRIP; k++) {
             vec first, second;
             __builtin_prefetch(ahead, 0, 2);
@@ -63,25 +94,47 @@ INLINE void multiply_tile(const int rows, const int narrow, const float *input, 
     }
 }
 
-static void multiply_rows(int rows, const Matrix *matrix, const float *input, const char *weights,
-                          const char *ahead, int ahead_step, vec sums[TILE][2]) {
-#define CASE(n)                                                                                    \
-    case n:                                                                                        \
-        if (n > TILE) break;                                                                       \
-        if (matrix->narrow)                                                                        \
-            multiply_tile(n, 1, input, weights, matrix->inputs, ahead, ahead_step, sums);          \
-        else                                                                                       \
-            multiply_tile(n, 0, input, weights, matrix->inputs, ahead, ahead_step, sums);          \
-        break;
-    switch (rows) {
-        CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
-        CASE(7) CASE(8) CASE(9) CASE(10) CASE(11) CASE(12)
+INLINE void multiply_integers(const int rows, const word *input, const ivec *weights, int depth,
+                              const char *ahead, int ahead_step, vec sums[TILE][2]) {
+    ivec left[TILE], right[TILE];
+    UNROLLED for (int row = 0; row < rows; row++) left[row] = right[row] = (ivec){0};
+    for (int strip = 0; strip < depth / STRIP; strip++, input += TILE * STRIP) {
+        UNROLLED for (int k = 0; k < STRIP; k++, weights++, ahead += ahead_step) {
+            __builtin_prefetch(ahead, 0, 2);
+            const ivec first = low_bytes(*weights), second = high_bytes(*weights);
+            UNROLLED for (int row = 0; row < rows; row++) {
+                const ivec value = input[row * STRIP + k] + (ivec){0};
+                left[row] = add_products(left[row], value, first);
+                right[row] = add_products(right[row], value, second);
+            }
+        }
     }
-#undef CASE
+    UNROLLED for (int row = 0; row < rows; row++) {
+        sums[row][0] = __builtin_convertvector(left[row], vec);
+        sums[row][1] = __builtin_convertvector(right[row], vec);
+    }
 }
 
-INLINE void finish_row(const Matrix *matrix, Ending ending, float *output, int row, int panel,
-                       vec first, vec second) {
+static void multiply_tile(int rows, const Matrix *matrix, const float *input, const char *weights,
+                          const char *ahead, int ahead_step, vec sums[TILE][2]) {
+    const int depth = depth_of(matrix);
+#define MULTIPLY(n)                                                                                \
+    if (matrix->format == INT8)                                                                    \
+        multiply_integers(n, (const word *)input, (const ivec *)weights, depth, ahead, ahead_step, sums); \
+    else if (matrix->format == BF16)                                                               \
+        multiply_floats(n, 1, input, weights, depth, ahead, ahead_step, sums);                     \
+    else                                                                                           \
+        multiply_floats(n, 0, input, weights, depth, ahead, ahead_step, sums);
+    WITH_CONSTANT(rows, MULTIPLY)
+#undef MULTIPLY
+}
+
+INLINE void finish_row(const Team *team, const Matrix *matrix, Ending ending, float *output, int row,
+                       int panel, vec first, vec second) {
+    if (matrix->format == INT8) {
+        first *= load(matrix->scales + panel * PANEL) * team->step_sizes[row];
+        second *= load(matrix->scales + panel * PANEL + LANES) * team->step_sizes[row];
+    }
     if (matrix->bias) {
         first += load(matrix->bias + panel * PANEL);
         second += load(matrix->bias + panel * PANEL + LANES);
@@ -100,28 +153,22 @@ INLINE void finish_row(const Matrix *matrix, Ending ending, float *output, int r
     store(to + LANES, second);
 }
 
-static void multiply_panel(const Matrix *matrix, float *input, int top, int bottom, int panel,
-                           int next, Ending ending, float *output) {
-    const int inputs = matrix->inputs, tiles = (bottom - top + TILE - 1) / TILE;
-    const int step = (matrix->narrow ? 1 : 2) * sizeof(vec), ahead_step = (step + tiles - 1) / tiles;
-    const size_t panel_bytes = (size_t)inputs * step;
+static void multiply_panel(const Team *team, const Matrix *matrix, float *input, int top, int bottom,
+                           int panel, int next, Ending ending, float *output) {
+    const int depth = depth_of(matrix), tiles = (bottom - top + TILE - 1) / TILE;
+    const int step = (matrix->format == FP32 ? 2 : 1) * sizeof(vec), ahead_step = (step + tiles - 1) / tiles;
+    const size_t panel_bytes = (size_t)depth * step;
     const char *weights = matrix->weights + panel * panel_bytes;
     /* Each tile fetches its part of the next panel, so that memory and arithmetic overlap. */
     const char *ahead = tiles == 1 ? weights + LOOK_AHEAD_BYTES : matrix->weights + next * panel_bytes;
-    for (int row = top; row < bottom; row += TILE, ahead += inputs * ahead_step) {
+    for (int row = top; row < bottom; row += TILE, ahead += depth * ahead_step) {
         vec sums[TILE][2];
         const int count = least(TILE, bottom - row);
-        multiply_rows(count, matrix, tiled(input, inputs, row, 0), weights, ahead, ahead_step, sums);
+        multiply_tile(count, matrix, tiled(input, depth, row, 0), weights, ahead, ahead_step, sums);
         for (int each = 0; each < count; each++)
-            finish_row(matrix, ending, output, row + each, panel, sums[each][0], sums[each][1]);
+            finish_row(team, matrix, ending, output, row + each, panel, sums[each][0], sums[each][1]);
     }
 }
-
-/* One thread's view of who has taken which panel. All threads count the same rounds. */
-typedef struct {
-    int32_t *taken_in_round;
-    int32_t round;
-} Team;
 
 INLINE int take(Team *team, int panel) {
     return __atomic_exchange_n(team->taken_in_round + panel, team->round, __ATOMIC_RELAXED) != team->round;
@@ -133,19 +180,23 @@ static void multiply(Team *team, const Matrix *matrix, float *input, int rows, E
                      float *output) {
     const int panels = matrix->outputs / PANEL, threads = omp_get_num_threads();
     const int self = omp_get_thread_num(), other = (self + 1) % threads;
-    const int tiles = (rows + TILE - 1) / TILE, tile_bytes = TILE * matrix->inputs * sizeof(float);
+    const int tiles = (rows + TILE - 1) / TILE, tile_bytes = TILE * depth_of(matrix) * sizeof(float);
     const int bands = least(1 + (size_t)tiles * tile_bytes / BAND_BYTES, (tiles + 3) / 4);
 
+    if (matrix->format == INT8) {
+        round_rows(team, input, matrix->inputs, rows);
+        input = team->rounded;
+    }
     for (int band = 0; band < bands; band++) {
         const int top = tiles * band / bands * TILE;
         const int bottom = least(rows, tiles * (band + 1) / bands * TILE);
         team->round++;
         for (int panel = panels * self / threads;
              panel < panels * (self + 1) / threads && take(team, panel); panel++)
-            multiply_panel(matrix, input, top, bottom, panel, panel + 1, ending, output);
+            multiply_panel(team, matrix, input, top, bottom, panel, panel + 1, ending, output);
         for (int panel = panels * (other + 1) / threads - 1;
              panel >= panels * other / threads && take(team, panel); panel--)
-            multiply_panel(matrix, input, top, bottom, panel, panel - 1, ending, output);
+            multiply_panel(team, matrix, input, top, bottom, panel, panel - 1, ending, output);
 #pragma omp barrier
     }
 }

@@ -16,6 +16,18 @@ enum { LANES = 4, TILE = 4 };
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
+/* Runs `CALL(n)` with `count`, from 1 to TILE, as a constant, so that its loops can be unrolled. */
+#define WITH_CONSTANT(count, CALL)                                                                 \
+    switch (count) {                                                                               \
+        CASE(1, CALL) CASE(2, CALL) CASE(3, CALL) CASE(4, CALL) CASE(5, CALL) CASE(6, CALL)        \
+        CASE(7, CALL) CASE(8, CALL) CASE(9, CALL) CASE(10, CALL) CASE(11, CALL) CASE(12, CALL)     \
+    }
+#define CASE(n, CALL) case n: if (n <= TILE) { CALL(n) } break;
+
+/* 1.5 * 2^23. Adding it rounds a float to a whole number, which is then the sum's low bits. */
+#define ROUNDER 12582912.0f
+
+typedef int32_t word __attribute__((may_alias));
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4), aligned(4), may_alias));
@@ -26,7 +38,14 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE int least(int a, int b) { return a < b ? a : b; }
 
 INLINE vec pick(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec larger(vec a, vec b) { return pick(a > b, a, b); }
+
+INLINE vec larger(vec a, vec b) {
+#if defined(__AVX__) && !defined(__AVX512F__)
+    return __builtin_ia32_maxps256(a, b); /* the compiler does not find this by itself */
+#else
+    return pick(a > b, a, b);
+#endif
+}
 
 /* Both reduce by halves, which keeps the chain of dependent operations short. */
 INLINE float sum_of(vec value) {
@@ -49,9 +68,8 @@ INLINE float largest_of(vec value) {
 /* e^x = 2^n * e^r with |r| <= ln(2)/2, where seven Taylor terms reach fp32 precision.
  * The clamp keeps results, and products of them, clear of the slow subnormal range. */
 INLINE vec exp_of(vec x) {
-    x = pick(x > splat(60), splat(60), larger(x, splat(-60)));
-    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it rounds to a whole number */
-    vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    x = -larger(-larger(x, splat(-60)), splat(-60));
+    vec shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f; /* ln 2, in two exact parts */
     vec series = splat(1.0f / 5040);
     series = series * r + 1.0f / 720;
