@@ -67,6 +67,7 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     import uvloop
 
     from .roles import Process, prepare
+    from .siblings import Place, find_place
 
     common, http = _pick(Common, flags), _pick(Http, flags) if api else None
     names = common.served_model_name or common.model
@@ -81,12 +82,16 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     for library in ("kafka", "huggingface_hub"):
         logging.getLogger(library).setLevel(logging.CRITICAL + 1)
 
+    place = find_place(flags["data_parallel_size"], flags["device"]) if worker else Place()
+    if place.rank:
+        # The first process does these for all.
+        common, http = dataclasses.replace(common, config=None), None
     parts = prepare(common, http, with_weights=worker)
     folder = str(parts.models[0][1])
     engine = _pick(EngineSettings, flags | {"model_folder": folder}) if worker else None
 
     async def work() -> None:
-        await Process(parts).run(http, engine)
+        await Process(parts).run(http, engine, place)
 
     # What is loaded by now stays for good, and requests leave few cycles behind.
     gc.freeze()

@@ -7,7 +7,7 @@ import shlex
 import signal
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ from ..store.snapshots import Snapshots
 from ..store.view import JobView
 from .http_server import HttpServer, Listener
 from .settings import Common, Http
+from .siblings import Place, sibling
 
 logger = logging.getLogger("fairlane")
 
@@ -102,24 +103,36 @@ class Process:
         self._stack = AsyncExitStack()
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, http: Http | None, engine: EngineSettings | None) -> None:
+    async def run(self, http: Http | None, engine: EngineSettings | None, place: Place) -> None:
         """Until a signal comes or a part fails."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._end, None)
         async with self._stack:
             self._stack.callback(self._parts.log.close)
-            starting = self._watch(self._start(http, engine))
+            starting = self._watch(self._start(http, engine, place))
             try:
                 await self._outcome
             finally:
                 await _cancel(starting)
 
-    async def _start(self, http: Http | None, engine: EngineSettings | None) -> None:
-        member = await self._start_worker(engine) if engine else None
+    async def _start(self, http: Http | None, engine: EngineSettings | None, place: Place) -> None:
+        for rank in range(1, 1 if place.rank else place.size):
+            await self._start_sibling(replace(place, rank=rank))
+        member = await self._start_worker(place.share_of(engine)) if engine else None
         if http:
             await self._start_api(http)
         elif member:
             await self._settle_in(member)
+
+    async def _start_sibling(self, place: Place) -> None:
+        process = await self._stack.enter_async_context(sibling(place))
+
+        async def outlive() -> None:
+            # A worker that was told to stop ends with 0, and the others go on.
+            if status := await process.wait():
+                raise FatalError(f"worker {place.rank + 1} of {place.size} ended with {status}")
+
+        self._spawn(outlive())
 
     async def _start_worker(self, settings: EngineSettings) -> Member:
         model = self._parts.models[0][0]
