@@ -27,7 +27,7 @@ lint: .venv/.dev-installed
 kafka:
 	$(PYTHON) -m devkit.kafka_broker $(PORT)
 
-# PARTS="throughput mixed" runs only those; ROUNDS=3 makes each shorter.
+# PARTS="throughput mixed" runs only those; docs/performance.md has the other settings.
 bench: .venv/.dev-installed
 	$(BIN)/python -m devkit benchmarks $(PARTS)
 

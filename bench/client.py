@@ -65,10 +65,11 @@ class Client:
         priority: int,
         stream: bool,
         timing: Timing | None = None,
+        prefix: str = "",
     ) -> Timing:
         body: dict[str, Any] = {
             "model": self.model,
-            "prompt": make_prompt(self.rng, prompt_tokens),
+            "prompt": prefix + make_prompt(self.rng, prompt_tokens),
             "max_tokens": output_tokens,
             "temperature": 0,
             "ignore_eos": True,

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from .client import Client, Timing
+from .client import Client, Timing, make_prompt
 
 OFFLINE_SHAPE = (128, 64)
 CHAT_SHAPE = (64, 32)
 BURST_REQUESTS = 32
+MIXED_LENGTHS = (512, 32, 1984, 128, 768, 64, 1024, 256, 96, 1536, 192, 384)
 IDLE_CHATS = 8
 
 # The part of the server's time that the chats would fill if they had it to themselves.
@@ -25,15 +26,31 @@ Progress = Callable[[], None]
 
 async def burst(client: Client, requests: int, progress: Progress = lambda: None) -> float:
     """Output tokens a second, for `requests` sent at once. 32 is workload W, and 1 is Solo."""
+    return await _at_once(client, [OFFLINE_SHAPE] * requests, progress)
 
-    async def one() -> int:
-        timing = await client.complete(*OFFLINE_SHAPE, _CHAT_PRIORITY, stream=False)
+
+async def lengths(client: Client, progress: Progress = lambda: None) -> float:
+    """Output tokens a second, for contexts from 96 to 2,048 tokens sent at once."""
+    return await _at_once(client, [(each, 64) for each in MIXED_LENGTHS], progress)
+
+
+async def shared_prefix(client: Client, progress: Progress = lambda: None) -> float:
+    """Output tokens a second, for requests that differ only after their first 1,024 tokens."""
+    prefix = make_prompt(client.rng, 1024)
+    return await _at_once(client, [(16, 32)] * BURST_REQUESTS, progress, prefix)
+
+
+async def _at_once(
+    client: Client, shapes: list[tuple[int, int]], progress: Progress, prefix: str = ""
+) -> float:
+    async def one(shape: tuple[int, int]) -> int:
+        timing = await client.complete(*shape, _CHAT_PRIORITY, stream=False, prefix=prefix)
         progress()
         return timing.output_tokens
 
     began = time.monotonic()
     async with asyncio.TaskGroup() as tasks:
-        counts = [tasks.create_task(one()) for _ in range(requests)]
+        counts = [tasks.create_task(one(shape)) for shape in shapes]
     return sum(count.result() for count in counts) / (time.monotonic() - began)
 
 

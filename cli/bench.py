@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,11 @@ _POSITIVE = click.IntRange(min=1)
 @flag("--api-key", "Sent as a bearer token.")
 @click.option(
     "--workload",
-    type=click.Choice(["mixed", "w", "solo"]),
+    type=click.Choice(["mixed", "w", "solo", "lengths", "prefix"]),
     default="mixed",
     show_default=True,
-    help="mixed: chat beside an offline backlog. w: 32 requests at once. solo: one request.",
+    help="mixed: chat beside an offline backlog. w: 32 requests at once. solo: one request. "
+    "lengths: contexts of up to 2,048 tokens. prefix: 32 requests that share 1,024 tokens.",
 )
 @click.option("--rounds", type=_POSITIVE, default=3, show_default=True)
 @click.option(
@@ -73,17 +75,25 @@ async def _measure(
     from ..bench.client import connect
 
     mixed = workloads.Mixed(outstanding, requests)
-    size = {"mixed": mixed.requests_per_round, "w": workloads.BURST_REQUESTS, "solo": 1}[workload]
+    size, measure = {
+        "mixed": (mixed.requests_per_round, mixed.round),
+        "w": (
+            workloads.BURST_REQUESTS,
+            partial(workloads.burst, requests=workloads.BURST_REQUESTS),
+        ),
+        "solo": (1, partial(workloads.burst, requests=1)),
+        "lengths": (len(workloads.MIXED_LENGTHS), workloads.lengths),
+        "prefix": (workloads.BURST_REQUESTS, workloads.shared_prefix),
+    }[workload]
     async with connect(url, model, api_key) as client:
         await workloads.burst(client, 1)
         result: dict[str, Any] = {"workload": workload, "model": client.model}
         with Progress(console=Console(stderr=True), refresh_per_second=1) as bar:
             task = bar.add_task("Requests", total=rounds * size)
             for _ in range(rounds):
+                rate = await measure(client, progress=lambda: bar.advance(task))
                 if workload == "mixed":
-                    await mixed.round(client, lambda: bar.advance(task))
                     result |= mixed.summary()
                 else:
-                    rate = await workloads.burst(client, size, lambda: bar.advance(task))
                     result.setdefault("tokens_per_s", []).append(rate)
     return result

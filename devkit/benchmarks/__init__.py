@@ -9,16 +9,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ...cli.settings import DEFAULT_MODEL
 from ...render.hub import locate
 from ..kafka_broker import KafkaBroker
 from .batches import batch_rate, batch_size
-from .engine import mixed, policy_cost, shares, throughput
 from .history import fold_rate, history
 from .queueing import first_token, job_rate, races, streams, takeover
-from .rig import RESULTS, Rig, console
+from .rig import MODEL, RESULTS, Rig, console
+from .sharing import mixed, policy_cost, shares
+from .speed import lengths, prefix, quality, throughput
 
-_OF_THE_MODEL = (throughput, mixed, policy_cost, shares, batch_rate)
+_OF_THE_MODEL = (throughput, lengths, prefix, quality, mixed, policy_cost, shares, batch_rate)
 _OF_THE_QUEUE = (first_token, job_rate, streams, races, takeover, history, fold_rate, batch_size)
 
 
@@ -28,7 +28,7 @@ def main() -> None:
         sys.exit(f"error: no part named {min(unknown)}; there are {', '.join(parts)}")
     RESULTS.mkdir(exist_ok=True)
     with KafkaBroker() as kafka, tempfile.TemporaryDirectory() as folder:
-        rig = Rig(kafka, Path(folder), locate(DEFAULT_MODEL, weights=True))
+        rig = Rig(kafka, Path(folder), locate(MODEL, weights=True))
         for name in sys.argv[1:] or parts:
             console.print(f"Running {name}")
             result = asyncio.run(parts[name](rig))

@@ -14,12 +14,11 @@ import aiohttp
 import msgspec
 
 from ...bench.tables import duration, spread, table
-from ...cli.settings import DEFAULT_MODEL
 from ...render.model import load_model
 from ...schemas import wire
 from ...schemas.lanes import Lane
 from ...schemas.policy import OPEN_TENANT
-from .rig import ROUNDS, Cell, Rig, console, get, keep_alive_session, submit
+from .rig import MODEL, ROUNDS, Cell, Rig, console, get, keep_alive_session, submit
 
 _SIZES = (10_000, 100_000)
 _EVENTS_PER_RECORD = 64
@@ -67,8 +66,8 @@ def _streamed(rig: Rig, jobs: int, tokens: int) -> Iterator[wire.Event]:
 def _write(rig: Rig, cell: Cell, events: Iterator[wire.Event], per_record: int) -> int:
     count = 0
     with closing(rig.log()) as log:
-        log.ensure(cell.topics.needed_for([DEFAULT_MODEL]))
-        topic, writes = cell.topics.events(DEFAULT_MODEL), []
+        log.ensure(cell.topics.needed_for([MODEL]))
+        topic, writes = cell.topics.events(MODEL), []
         while batch := list(islice(events, per_record)):
             count += len(batch)
             writes.append(log.append(topic, wire.encode_events(batch)[0]))

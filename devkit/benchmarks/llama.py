@@ -12,10 +12,14 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import psutil
+
 from ..local import CACHE, free_port
 from ..processes import Server, answers
 
 FORMATS = ("f32", "f16", "bf16", "q8_0")
+# On workload W, where that was measured.
+QUICKEST = "f16"
 _VERSION = "0.3.23"
 _ROOT = CACHE / f"llama-cpp-python-{_VERSION}"
 _SOURCE = _ROOT / "vendor" / "llama.cpp"
@@ -23,11 +27,23 @@ _PROGRAMS = _ROOT / "build" / "bin"
 
 
 class LlamaServer(Server):
-    def __init__(self, model_folder: Path, weights: str, threads: int, folder: Path) -> None:
+    def __init__(
+        self, model_folder: Path, weights: str, folder: Path, slots: int = 32, context: int = 256
+    ) -> None:
         _build()
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        flags = ["-m", _gguf(model_folder, weights), "-t", threads, "-np", 32, "-c", 8192]
+        threads = psutil.cpu_count(logical=False)
+        flags = [
+            "-m",
+            _gguf(model_folder, weights),
+            "-t",
+            threads,
+            "-np",
+            slots,
+            "-c",
+            slots * context,
+        ]
         super().__init__([_PROGRAMS / "llama-server", *flags, "--port", port], folder)
         self.wait_until(lambda: answers(f"{self.url}/health"))
 

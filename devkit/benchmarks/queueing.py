@@ -15,10 +15,9 @@ from ...bench.tables import duration, ratios, spread, table
 from ...broker.embedded import EmbeddedLog
 from ...broker.log import Log, Topic
 from ...cli.http_server import allow_all_descriptors
-from ...cli.settings import DEFAULT_MODEL
 from ...schemas import wire
 from .celery_peer import celery_service
-from .rig import ROUNDS, Cell, Rig, console, get, keep_alive_session, run_job, submit
+from .rig import MODEL, ROUNDS, Cell, Rig, console, get, keep_alive_session, run_job, submit
 
 _STREAMS = 5000
 
@@ -134,7 +133,7 @@ async def races(rig: Rig) -> dict[str, Any]:
         for worker in [cell.start("worker", "--max-num-seqs", 4) for _ in range(8)]:
             worker.ready()
         await asyncio.sleep(2)
-        topic = cell.topics.events(DEFAULT_MODEL)
+        topic = cell.topics.events(MODEL)
         for name, jobs, per_s in (("Half loaded", 400, 20), ("Backlogged", 1000, 200)):
             start = log.extent(topic).end
             async with keep_alive_session() as session, asyncio.TaskGroup() as tasks:

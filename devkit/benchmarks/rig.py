@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,15 @@ from rich.console import Console
 from ...broker.kafka import KafkaLog
 from ...broker.kafka_access import KafkaAccess
 from ...broker.topics import Topics
+from ...cli.settings import DEFAULT_MODEL
 from ..kafka_broker import KafkaBroker
 from ..processes import FAIRLANE, QUICK, Fairlane
 
+MODEL = os.environ.get("MODEL", DEFAULT_MODEL)
 RESULTS = Path("bench-results")
 ROUNDS = int(os.environ.get("ROUNDS", 5))
+PEERS = os.environ.get("PEERS", "f32 f16 bf16 q8_0 generate fcfs").split()
+WORKER_FLAGS = os.environ.get("WORKER_FLAGS", "").split()
 
 console = Console(width=120)
 
@@ -33,10 +37,12 @@ class Rig:
         return KafkaLog(KafkaAccess([self.kafka.address]))
 
     @contextmanager
-    def fairlane(self, step_s: float | None = None) -> Iterator[tuple[Fairlane, Fairlane]]:
-        """An API and a worker with default settings."""
+    def fairlane(
+        self, step_s: float | None = None, flags: Sequence[object] = ()
+    ) -> Iterator[tuple[Fairlane, Fairlane]]:
+        """An API and a worker with default settings, but for the worker's `flags`."""
         with Cell(self, step_s) as cell:
-            api, worker = cell.start("api"), cell.start("worker")
+            api, worker = cell.start("api"), cell.start("worker", *WORKER_FLAGS, *flags)
             yield api.ready(), worker.ready()
 
 
@@ -47,7 +53,16 @@ class Cell(ExitStack):
         super().__init__()
         self.topics = Topics(uuid.uuid4().hex[:8])
         self.folder = rig.folder / self.topics.prefix
-        self._flags = ("--kafka", rig.kafka.address, "--topic-prefix", self.topics.prefix)
+        self._flags = (
+            "--kafka",
+            rig.kafka.address,
+            "--topic-prefix",
+            self.topics.prefix,
+            "--model",
+            rig.model,
+            "--served-model-name",
+            MODEL,
+        )
         self._step_s = step_s
 
     def start(self, role: str, *flags: object) -> Fairlane:
