@@ -1,6 +1,7 @@
 """The worker's handle on the built-in engine's process. Does not import torch."""
 
 import asyncio
+import logging
 import pickle
 import socket
 import sys
@@ -46,7 +47,7 @@ class EngineClient:
                 continue
             self._silent_s = 0
             self._open.difference_update(t.id for t in message.tokens if t.finish_reason)
-            self._open.difference_update(each for each, _ in message.stuck)
+            self._open.difference_update(each.id for each in message.failed)
             yield message
 
     async def restart(self) -> None:
@@ -102,6 +103,9 @@ class EngineClient:
             if self._silent_s > (limit_s := self._settings.step_timeout_s):
                 what = f"the engine finished no step within --step-timeout-s {limit_s}"
             raise EngineCrashed(what, self._on_trial) from None
+        if isinstance(message, logging.LogRecord):
+            logging.getLogger(message.name).handle(message)
+            return await self._receive()
         if isinstance(message, FatalError):
             raise message
         return message

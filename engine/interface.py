@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ..schemas.sampling import Sampling
 from ..schemas.share import Flow, Ledger, Standing
@@ -45,6 +45,7 @@ class Limits:
     kv_tokens: int
     # For the start-up log.
     description: str = ""
+    is_upstream: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,12 +65,18 @@ class Request:
     draw: int = 0
     # Cached prompts are shared only within one tenant and one salt.
     cache_salt: str | None = None
+    # These are for an upstream; see `wire.Ticket`.
+    constraint: dict[str, Any] | None = None
+    chat: dict[str, Any] | None = None
+    traceparent: str | None = None
 
 
 class Token(NamedTuple):
     id: SequenceId
     token_id: int
     finish_reason: Literal["stop", "length"] | None
+    # Its row of log probabilities, from an engine whose reports can hold several of its tokens.
+    scores: bytes = b""
 
 
 class Scored(NamedTuple):
@@ -80,7 +87,15 @@ class Scored(NamedTuple):
     data: bytes
 
 
-@dataclass(frozen=True, slots=True)
+class Failure(NamedTuple):
+    """The sequence was given up. The code and message are for its job's owner."""
+
+    id: SequenceId
+    code: str
+    message: str
+
+
+@dataclass(slots=True)
 class Report:
     """What one step did."""
 
@@ -92,8 +107,12 @@ class Report:
     # Prompt tokens that never had to be computed, thanks to the prefix cache.
     cached: list[tuple[SequenceId, int]] = field(default_factory=list)
     scored: list[Scored] = field(default_factory=list)
-    # Sequences that were given up because of their grammar, and why.
-    stuck: list[tuple[SequenceId, str]] = field(default_factory=list)
+    # Sequences that ended with no further token.
+    ended: list[tuple[SequenceId, Literal["stop", "length"]]] = field(default_factory=list)
+    failed: list[Failure] = field(default_factory=list)
+    preemptions: int = 0
+    # The part of the KV cache that sequences hold, if the engine knows.
+    kv_usage: float | None = None
 
 
 class EngineCrashed(Exception):

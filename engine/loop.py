@@ -10,6 +10,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from logging.handlers import QueueHandler
 from typing import Any, BinaryIO, Protocol
 
 from ..schemas.errors import FatalError
@@ -26,10 +27,21 @@ class Core(Protocol):
     def step(self) -> Report | None: ...
 
 
+class _ToWorker(QueueHandler):
+    """The worker writes the engine's log lines, in its own format."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        super().__init__(queue.SimpleQueue())
+        self._channel = channel
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self._channel.sendall(frame(record))
+
+
 def serve(descriptor: int, load: Callable[[EngineSettings], Core]) -> None:
     """Until the worker at the other end of the socket goes away."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     channel = socket.socket(fileno=descriptor)
+    logging.getLogger("fairlane").addHandler(_ToWorker(channel))
     incoming = channel.makefile("rb")
     with suppress(ConnectionError):
         try:

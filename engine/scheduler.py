@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from ..schemas.share import Flow, Ledger
 from .blocks import BLOCK_TOKENS, BlockPool
 from .guide import Guide
-from .interface import Limits, Report, Request, SequenceId, Token
+from .interface import Failure, Limits, Report, Request, SequenceId, Token
 from .pacer import Pacer
 from .planner import Budget, plan_step
 from .sequence import Chunk, Sequence
@@ -31,7 +31,7 @@ class Scheduler:
         self.pool = BlockPool(limits.kv_tokens // BLOCK_TOKENS, prefix_caching)
         self.ledger = Ledger()
         self.queued: set[Flow] = set()
-        self.evictions = 0
+        self.evictions = self._reported = 0
         self._pacer = Pacer(solo_step_s)
         self._admitting = True
         # The keys of the blocks that the step being planned begins to compute.
@@ -147,9 +147,12 @@ class Scheduler:
                 continue
             if sequence.guide and sequence.guide.problem:
                 self.abort(sequence.request.id)
-                report.stuck.append((sequence.request.id, sequence.guide.problem))
+                message = f"The output cannot follow its grammar: {sequence.guide.problem}."
+                report.failed.append(Failure(sequence.request.id, "grammar_failed", message))
             else:
                 report.tokens.append(self._fill_in(sequence, token_id))
+        report.preemptions, self._reported = self.evictions - self._reported, self.evictions
+        report.kv_usage = 1 - self.pool.free / self.pool.total
         self.ledger.settle(report.unserved | self.queued, seconds)
 
     def _awaits_last_token(self, sequence: Sequence) -> bool:

@@ -3,6 +3,7 @@
 import uuid
 from typing import Any
 
+from ..schemas.errors import unsupported
 from ..schemas.requests import TextRequest
 from ..schemas.sampling import Sampling
 from .prompts import Rendered, Renderer
@@ -20,13 +21,14 @@ def generate_bodies(
     renderer: Renderer, request: TextRequest, rendered: Rendered, priority: int
 ) -> list[dict[str, Any]]:
     """One for each prompt."""
+    if rendered.chat:
+        raise unsupported("messages", "A request with images cannot be rendered into token ids.")
     sampling, options = rendered.sampling, request.stream_options
     params = {
         name: value
         for name in _AS_THEY_ARE
         if (value := getattr(sampling, name)) != getattr(_ENGINE_DEFAULTS, name)
     }
-    constraint = rendered.constraint
     stated = {
         "n": rendered.n if rendered.n > 1 else None,
         "seed": request.seed,
@@ -35,7 +37,7 @@ def generate_bodies(
         "logprobs": sampling.logprobs,
         # Generate has no echo, which is all that a stream can score its prompt for.
         "prompt_logprobs": request.prompt_logprobs if request.stream else sampling.prompt_logprobs,
-        "structured_outputs": constraint and {constraint.kind: constraint.value},
+        "structured_outputs": rendered.constraint,
     }
     for name in ("logprobs", "prompt_logprobs"):
         if stated[name] == renderer.model.vocab_size:

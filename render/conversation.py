@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from ..schemas.chat import Message, TemplateFields, Tool
+from ..schemas.chat import ContentPart, Message, TemplateFields, Tool
 from ..schemas.errors import invalid, unsupported
 from .model import Model
 from .tool_formats import HERMES, format_of
@@ -65,7 +65,7 @@ def _turn(index: int, message: Message, short_ids: bool) -> Json:
         field = f"messages[{index}].content"
         raise invalid(field, f"`{field}` is required.")
     if isinstance(content, list):
-        content = "\n".join(part.text for part in content)
+        content = "\n".join(part.text for part in content if isinstance(part, ContentPart))
     turn = {key: value for key, value in (message.model_extra or {}).items() if value is not None}
     for name in ("audio", "function_call"):
         if name in turn:

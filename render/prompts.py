@@ -21,11 +21,12 @@ from ..schemas.sampling import Sampling
 from ..schemas.wire import Shape
 from . import response_input
 from .conversation import chat_text
-from .grammars import Constraint, constraint_of
+from .grammars import constraint_of
+from .images import for_upstream, has_images
 from .model import Model
 from .settings import Caps, Wish, Wishes, resolve
 from .tokens import TooLong, check_ids, decode, encode, encode_end
-from .tools import plan_tools
+from .tools import plan_for_upstream, plan_tools
 from .unsupported import refuse_unsupported
 
 _COMPLETION_MAX_TOKENS = 16
@@ -38,8 +39,10 @@ class Rendered:
     n: int
     shape: Shape = field(default_factory=Shape)
     cache_salt: str | None = None
-    # What `sampling.grammar` was made from.
-    constraint: Constraint | None = None
+    # What `sampling.grammar` was made from, as in `structured_outputs`.
+    constraint: dict[str, Any] | None = None
+    # With images, the request as an upstream needs it.
+    chat: dict[str, Any] | None = None
 
     @property
     def is_shaped(self) -> bool:
@@ -60,6 +63,7 @@ class Renderer:
     model: Model
     context: int
     caps: Caps = field(default_factory=Caps)
+    takes_images: bool = False
 
     def render(
         self, request: GenerationRequest, history: Sequence[dict[str, Any]] = ()
@@ -81,7 +85,10 @@ class Renderer:
         model = self.model
         tools = None if request.tool_choice == "none" else request.tools
         text = chat_text(model, request.messages, request, tools)
-        plan = plan_tools(model, request, constraint_of(request))
+        with_images = has_images("messages", request.messages, self.takes_images)
+        plan = (plan_for_upstream if with_images else plan_tools)(
+            model, request, constraint_of(request)
+        )
         limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
         wishes = Wishes(
             max_tokens=Wish(limit, getattr(request, limit)),
@@ -97,7 +104,8 @@ class Renderer:
         prompt, _ = self._prompt(
             request, "messages", text, bool(request.add_special_tokens), wishes
         )
-        return self._finish(request, request, wishes, [prompt], Shape(tools=plan.use))
+        rendered = self._finish(request, request, wishes, [prompt], Shape(tools=plan.use))
+        return replace(rendered, chat=for_upstream(request)) if with_images else rendered
 
     def _completion(self, request: CompletionRequest) -> Rendered:
         given = request.prompt
@@ -129,6 +137,8 @@ class Renderer:
         return self._finish(request, request, wishes, [ids for ids, _ in prompts], shape)
 
     def _response(self, request: ResponsesRequest, history: Sequence[dict[str, Any]]) -> Rendered:
+        if isinstance(request.input, list):
+            has_images("input", request.input, self.takes_images)
         items = response_input.items_of(request, history)
         with response_input.own_field_names():
             rendered = self._chat(response_input.as_chat(request, items))
@@ -175,9 +185,8 @@ class Renderer:
             token_ids=bool(is_text and request.return_token_ids),
             tokens_as_ids=bool(is_text and request.return_tokens_as_token_ids),
         )
-        return Rendered(
-            prompts, sampling, params.n or 1, shape, request.cache_salt, wishes.constraint
-        )
+        constraint = wishes.constraint and {wishes.constraint.kind: wishes.constraint.value}
+        return Rendered(prompts, sampling, params.n or 1, shape, request.cache_salt, constraint)
 
     def _prompt(
         self,

@@ -11,6 +11,7 @@ from ..schemas.requests import ChatRequest, TextRequest
 from ..schemas.responses import (
     ChosenFunction,
     FunctionCallItem,
+    InputImage,
     Item,
     MessageItem,
     ResponsesRequest,
@@ -134,15 +135,29 @@ def _format(request: ResponsesRequest) -> TextFormat | None:
 
 def _listed(item: Item) -> tuple[str, Json]:
     if isinstance(item, MessageItem):
-        texts = _texts(item.content)
-        if item.role == "assistant":
-            parts = [{"type": "output_text", "text": text, "annotations": []} for text in texts]
-        else:
-            parts = [{"type": "input_text", "text": text} for text in texts]
+        given = item.content
+        given = [TextPart(type="text", text=given)] if isinstance(given, str) else given
+        parts = [_listed_part(part, item.role) for part in given]
         return "msg", {"role": item.role, "content": parts}
     if isinstance(item, FunctionCallItem):
         return "fc", item.model_dump(include={"call_id", "name", "arguments"})
     return "fco", {"call_id": item.call_id, "output": "\n".join(_texts(item.output))}
+
+
+def _listed_part(part: TextPart | InputImage, role: str) -> Json:
+    if isinstance(part, InputImage):
+        if not part.image_url or role != "user":
+            raise invalid("input", "An image in `input` needs `image_url`, and the role `user`.")
+        return {"type": part.type, "image_url": part.image_url, "detail": part.detail or "auto"}
+    if role == "assistant":
+        return {"type": "output_text", "text": part.text, "annotations": []}
+    return {"type": "input_text", "text": part.text}
+
+
+def _chat_part(part: Json) -> Json:
+    if part["type"] != "input_image":
+        return {"type": "text", "text": part["text"]}
+    return {"type": "image_url", "image_url": {"url": part["image_url"], "detail": part["detail"]}}
 
 
 def _texts(content: str | list[TextPart]) -> list[str]:
@@ -152,7 +167,9 @@ def _texts(content: str | list[TextPart]) -> list[str]:
 def _messages(instructions: str | None, items: Sequence[Json]) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for item in items:
-        if item["type"] == "message":
+        if any(part["type"] == "input_image" for part in item.get("content", ())):
+            messages.append({"role": "user", "content": list(map(_chat_part, item["content"]))})
+        elif item["type"] == "message":
             text = "\n".join(part["text"] for part in item["content"])
             if item["role"] in ("system", "developer") and instructions and len(messages) == 1:
                 # Many templates take only one system message.

@@ -15,10 +15,12 @@ from .tokens import check_ids, encode
 
 @dataclass(frozen=True, slots=True)
 class Caps:
-    """The operator's limits on log probabilities."""
+    """What the operator allows."""
 
     max_logprobs: int = -1
     max_logprob_values: int = MAX_LOGPROB_VALUES
+    # Images are taken even while no worker for them is up.
+    upstream: bool = False
 
 
 class Wish(NamedTuple):

@@ -1,7 +1,7 @@
-"""What single tokens spell, for log probabilities."""
+"""What single tokens spell, for log probabilities and for an upstream that gives only text."""
 
 import re
-from functools import cache
+from functools import cache, cached_property
 
 from tokenizers import Tokenizer
 
@@ -9,6 +9,9 @@ from tokenizers import Tokenizer
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_OTHERS)}
+
+# In bytes. Longer tokens are rare, and shorter ones spell the same.
+_LONGEST = 48
 
 
 class Spelling:
@@ -29,6 +32,21 @@ class Spelling:
             return data.decode() or f"token_id:{token_id}"
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def tokens_for(self, text: str) -> list[int]:
+        """Tokens that spell exactly this within a longer text, each the longest that fits."""
+        data, token_ids, at = text.encode(errors="replace"), [], 0
+        while at < len(data):
+            runs = (data[at : at + size] for size in range(min(_LONGEST, len(data) - at), 0, -1))
+            run = next((each for each in runs if each in self._token_of), b"")
+            token_ids += [self._token_of[run]] if run else []
+            at += len(run) or 1
+        return token_ids
+
+    @cached_property
+    def _token_of(self) -> dict[bytes, int]:
+        ordinary = (n for n in range(self._tokenizer.get_vocab_size()) if n not in self.special)
+        return {self._bytes(token_id): token_id for token_id in ordinary}
 
     def _bytes(self, token_id: int) -> bytes:
         text = self._tokenizer.decode([*self._lead, token_id], False)[self._lead_length :]

@@ -8,7 +8,7 @@ from ..schemas.requests import ChatRequest
 from ..schemas.wire import ToolUse
 from .grammars import Constraint, json_rule, literal
 from .model import Model
-from .tool_formats import BARE, ToolFormat, format_of
+from .tool_formats import BARE, HERMES, ToolFormat, format_of
 
 
 class ToolPlan(NamedTuple):
@@ -49,6 +49,12 @@ def plan_tools(model: Model, request: ChatRequest, answer: Constraint | None) ->
     grammar = "\n".join([start, *_call_rules(model, style, functions, parallel)])
     field = answer.field if answer and choice == "auto" else "tools"
     return ToolPlan(use, Constraint(field, "grammar", grammar), special)
+
+
+def plan_for_upstream(model: Model, request: ChatRequest, answer: Constraint | None) -> ToolPlan:
+    """The upstream gets the tools themselves, and its calls are written in Hermes's format."""
+    names = tuple(each.name for each in _callable(request))
+    return ToolPlan(ToolUse(HERMES.name, names) if names else None, answer)
 
 
 def _callable(request: ChatRequest) -> list[Function]:

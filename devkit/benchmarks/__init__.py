@@ -17,8 +17,19 @@ from .queueing import first_token, job_rate, races, streams, takeover
 from .rig import MODEL, RESULTS, Rig, console
 from .sharing import mixed, policy_cost, shares
 from .speed import lengths, prefix, quality, throughput
+from .upstream import upstream
 
-_OF_THE_MODEL = (throughput, lengths, prefix, quality, mixed, policy_cost, shares, batch_rate)
+_OF_THE_MODEL = (
+    throughput,
+    lengths,
+    prefix,
+    quality,
+    mixed,
+    policy_cost,
+    shares,
+    batch_rate,
+    upstream,
+)
 _OF_THE_QUEUE = (first_token, job_rate, streams, races, takeover, history, fold_rate, batch_size)
 
 

@@ -1,0 +1,1 @@
+"""An engine that is another server: vLLM, SGLang, llama.cpp or Fairlane. Needs no torch."""

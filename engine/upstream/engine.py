@@ -1,0 +1,244 @@
+"""Drives the upstream with one streamed request for each sequence that has a slot."""
+
+import asyncio
+import logging
+import random
+import struct
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+
+from ...schemas.lanes import Lane
+from ...schemas.share import Flow, Ledger
+from ..interface import (
+    EngineCrashed,
+    EngineSettings,
+    Failure,
+    Limits,
+    Report,
+    Request,
+    SequenceId,
+    Token,
+)
+from .dialects import Exchange, Piece, Unsupported
+from .greeting import Upstream, greet
+from .server import Server, Trouble
+from .turns import Call, deal
+
+logger = logging.getLogger("fairlane.upstream")
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 30.0
+# A sequence fails after this many errors in a row. Overload and outages do not count.
+_MAX_ERRORS = 4
+# After this many pauses in a row for an outage, the jobs are handed back.
+_OUTAGE_PAUSES = 4
+
+
+class UpstreamEngine:
+    limits: Limits
+
+    def __init__(self, server: Server, upstream: Upstream, settings: EngineSettings) -> None:
+        self._server = server
+        self._upstream = upstream
+        self._settings = settings
+        self._calls: dict[SequenceId, Call] = {}
+        self._tasks: dict[Call, asyncio.Task[None]] = {}
+        self._ledger = Ledger()
+        self._report = Report([], [], set())
+        self._has_news = asyncio.Event()
+        self._crash: BaseException | None = None
+        # Lanes that wait out a refusal, and each one's pauses since its last token.
+        self._held_back: set[Lane] = set()
+        self._pauses: Counter[Lane] = Counter()
+
+    def add(self, requests: list[Request]) -> None:
+        self._calls |= {each.id: Call(each, list(each.generated)) for each in requests}
+        self._deal()
+
+    def abort(self, ids: list[SequenceId]) -> None:
+        for each in ids:
+            if call := self._calls.pop(each, None):
+                self._close(call)
+        self._deal()
+
+    def set_shares(self, ledger: Ledger, queued: set[Flow]) -> None:
+        # The worker's own, which it keeps current from the reports.
+        self._ledger = ledger
+        self._deal()
+
+    async def reports(self) -> AsyncIterator[Report]:
+        silent_s = 0
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._has_news.wait()
+            if self._has_news.is_set():
+                self._has_news.clear()
+                waiting = {c.request.standing.flow for c in self._calls.values() if not c.is_open}
+                report, self._report, silent_s = self._report, Report([], [], set()), 0
+                report.unserved.update(waiting)
+                yield report
+            silent_s = silent_s + 1 if self._tasks else 0
+            if silent_s > (limit_s := self._settings.step_timeout_s) + 1:
+                raise self._crashed(f"it gave no token within --step-timeout-s {limit_s}")
+            if self._crash:
+                raise self._crash
+
+    async def restart(self) -> None:
+        """Also the first start. Waits for as long as the server is down."""
+        self.stop()
+        told = None
+        while True:
+            try:
+                greeting = await greet(self._server, self._upstream, self._settings)
+                break
+            except Trouble as trouble:
+                if told != (told := str(trouble)):
+                    logger.warning("waiting for the upstream at %s: %s", self._server.url, told)
+            await asyncio.sleep(1)
+        self._greeting, self.limits = greeting, greeting.limits
+        self._crash = None
+        self._pauses.clear()
+
+    def stop(self) -> None:
+        self.abort(list(self._calls))
+
+    def _deal(self) -> None:
+        if not self._calls or self._crash:
+            return
+        closing, opening = deal(self._calls.values(), self._ledger, self.limits, self._held_back)
+        for call in closing:
+            self._close(call)
+            self._report.preemptions += 1
+        for call in opening:
+            call.is_open = call.is_prefilling = True
+            self._tasks[call] = asyncio.create_task(self._run(call))
+
+    def _close(self, call: Call) -> None:
+        call.is_open = call.is_prefilling = False
+        task = self._tasks.pop(call, None)
+        if task and task is not asyncio.current_task():
+            task.cancel()
+
+    async def _run(self, call: Call) -> None:
+        try:
+            if call.may_restart:
+                await self._stream(call)
+            else:
+                why = "the upstream cannot go on from part of an answer to images or to a grammar"
+                self._fail(call, "cannot_resume", f"The job was interrupted, and {why}.")
+        except Unsupported as what:
+            self._fail(call, "upstream_unsupported", f"The upstream server cannot apply {what}.")
+        except Trouble as trouble:
+            self._back_off(call, trouble)
+        except Exception as error:  # a fault of ours, which must end the worker and not be lost
+            self._crash = error
+        self._close(call)
+        self._deal()
+
+    async def _stream(self, call: Call) -> None:
+        request, (kind, model, _) = call.request, self._greeting
+        exchange = Exchange(kind, model, request, call.generated, self._upstream.spell)
+        asked = (exchange.path, exchange.body, request.standing.priority, request.traceparent)
+        # The last token waits for the stream's end, which brings the count of cached tokens.
+        last, is_first_try = Piece(), not call.generated
+        async with aclosing(self._server.stream(*asked)) as events:
+            async for event in events:
+                try:
+                    piece = exchange.read(event)
+                    known = all(0 <= each < self._upstream.vocab_size for each in piece.token_ids)
+                except (LookupError, TypeError, ValueError, AttributeError, struct.error):
+                    raise Trouble("its stream is not in a form that is known", 500) from None
+                if not known:
+                    raise Trouble("it gave a token that --model does not have", 500)
+                last.cached_tokens = piece.cached_tokens or last.cached_tokens
+                if not last.token_ids:
+                    self._take(call, piece, last)
+                elif piece.token_ids:
+                    break  # It does not know the token that ends the answer.
+                last.finish_reason = last.finish_reason or piece.finish_reason
+        if last.finish_reason is None:
+            raise Trouble("its stream broke off", 500)
+        if is_first_try and last.cached_tokens:
+            self._report.cached.append((request.id, min(last.cached_tokens, len(request.prompt))))
+        if last.token_ids:
+            self._emit(call, Token(request.id, last.token_ids[0], last.finish_reason, *last.scores))
+        else:
+            self._report.ended.append((request.id, last.finish_reason))
+        self._finish(call)
+
+    def _take(self, call: Call, piece: Piece, last: Piece) -> None:
+        request = call.request
+        room = self.limits.max_model_len - len(request.prompt)
+        for index, token_id in enumerate(piece.token_ids):
+            scores = piece.scores[index : index + 1]
+            is_end = token_id in request.sampling.ending_token_ids
+            if is_end or len(call.generated) + 1 >= min(request.sampling.max_tokens, room):
+                last.token_ids, last.scores = [token_id], scores
+                last.finish_reason = "stop" if is_end else "length"
+                return
+            self._emit(call, Token(request.id, token_id, None, *scores))
+
+    def _emit(self, call: Call, token: Token) -> None:
+        report = self._report
+        if not call.generated:
+            report.prefilled.append((token.id, len(call.request.prompt)))
+        call.generated.append(token.token_id)
+        report.tokens.append(token)
+        self._has_news.set()
+        if call.is_prefilling:
+            call.is_prefilling, call.errors, self._pauses[call.lane] = False, 0, 0
+            self._deal()
+
+    def _back_off(self, call: Call, trouble: Trouble) -> None:
+        said, lane = f": {trouble.said}" if trouble.said else ".", call.lane
+        if not (trouble.is_outage or trouble.is_overload):
+            call.errors += 1
+            if trouble.status < 500:
+                return self._fail(call, "upstream_refused", f"The upstream refused the job{said}")
+            if call.errors >= _MAX_ERRORS:
+                message = f"The upstream failed {call.errors} times; at last {trouble}{said}"
+                return self._fail(call, "upstream_failed", message)
+        if lane in self._held_back:
+            return None
+        pauses = self._pauses[lane] = self._pauses[lane] + 1
+        if trouble.is_outage and pauses > _OUTAGE_PAUSES:
+            self._crash = self._crashed(str(trouble))
+            return self._has_news.set()
+        pause_s = _FIRST_PAUSE_S * 2 ** min(pauses - 1, 10) * random.uniform(0.75, 1.25)
+        pause_s = min(max(pause_s, trouble.wait_s), _LONGEST_PAUSE_S)
+        logger.warning("the upstream: %s; the %s lane waits %.1f s", trouble, lane, pause_s)
+        self._held_back.add(lane)
+        asyncio.get_running_loop().call_later(pause_s, self._go_on, lane)
+        return None
+
+    def _go_on(self, lane: Lane) -> None:
+        self._held_back.discard(lane)
+        self._deal()
+
+    def _fail(self, call: Call, code: str, message: str) -> None:
+        self._report.failed.append(Failure(call.request.id, code, message))
+        self._finish(call)
+
+    def _finish(self, call: Call) -> None:
+        del self._calls[call.request.id]
+        self._has_news.set()
+
+    def _crashed(self, what: str) -> EngineCrashed:
+        jobs = {each.job for each in self._calls}
+        return EngineCrashed(
+            f"the upstream is down: {what}", jobs.pop() if len(jobs) == 1 else None
+        )
+
+
+@asynccontextmanager
+async def start_upstream(
+    upstream: Upstream, settings: EngineSettings
+) -> AsyncIterator[UpstreamEngine]:
+    async with aclosing(Server(upstream.url, upstream.key)) as server:
+        engine = UpstreamEngine(server, upstream, settings)
+        try:
+            await engine.restart()
+            yield engine
+        finally:
+            engine.stop()

@@ -1,0 +1,124 @@
+"""HTTP to the upstream server, with its failures sorted by what should be done about them."""
+
+import json
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+
+logger = logging.getLogger("fairlane.upstream")
+
+Json = dict[str, Any]
+
+_PRIORITY = "X-Vllm-Priority"
+_ASK_TIMEOUT = aiohttp.ClientTimeout(total=10)
+# vLLM repeats the prompt's token ids in a stream's first line.
+_LINE_BYTES = 8 * 1024 * 1024
+
+
+class Trouble(Exception):
+    """`str` is safe to log. `said` may quote a prompt, so only the job's owner may see it."""
+
+    def __init__(self, what: str, status: int = 0, said: str = "", wait_s: float = 0.0) -> None:
+        super().__init__(what)
+        # 0 if there was no answer.
+        self.status = status
+        self.said = said
+        self.wait_s = wait_s
+
+    @property
+    def is_outage(self) -> bool:
+        """The server is gone, or is no longer the one that we know."""
+        return self.status in (0, 401, 403, 404)
+
+    @property
+    def is_overload(self) -> bool:
+        return self.status in (408, 429, 502, 503, 504)
+
+
+class Server:
+    def __init__(self, url: str, key: str | None) -> None:
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._takes_priority = True
+        self._session = aiohttp.ClientSession(
+            # llama.cpp closes an idle connection just as it is reused.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=5),
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            read_bufsize=_LINE_BYTES // 2,
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def ask(self, path: str, body: Json | None = None) -> Json:
+        async with self._request(path, body, timeout=_ASK_TIMEOUT) as reply:
+            return _parsed(await reply.read())
+
+    async def stream(
+        self, path: str, body: Json, priority: int, traceparent: str | None
+    ) -> AsyncGenerator[Json]:
+        """The events' data. Closing it closes the connection, which is how a request is aborted."""
+        headers = {_PRIORITY: str(priority)} if self._takes_priority else {}
+        headers |= {"traceparent": traceparent} if traceparent else {}
+        try:
+            async with self._request(path, body, headers=headers) as reply:
+                async for line in reply.content:
+                    field, _, data = line.partition(b":")
+                    if field in (b"data", b"error") and data.strip() != b"[DONE]":
+                        event = _parsed(data)
+                        if field == b"error" or event.get("error"):
+                            raise _reported(event)
+                        yield event
+        except Trouble as trouble:
+            if _PRIORITY in headers and "priority scheduling" in trouble.said.lower():
+                self._takes_priority, trouble.status = False, 503
+                logger.warning("the upstream refuses priorities, so they are no longer sent")
+            raise
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: Json | None, **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        method = "GET" if body is None else "POST"
+        try:
+            async with self._session.request(
+                method, self.url + path, json=body, allow_redirects=False, **options
+            ) as reply:
+                if reply.status != 200:
+                    raise await _refused(reply)
+                yield reply
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Trouble(f"the connection failed ({type(error).__name__})") from None
+
+
+def _parsed(data: bytes) -> Json:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(data), dict):
+            return value
+    raise Trouble("its answer is not a JSON object", 500)
+
+
+def _message(answer: Json) -> str:
+    error = answer.get("error") or answer
+    return str(error.get("message", "") if isinstance(error, dict) else error)[:500]
+
+
+def _reported(event: Json) -> Trouble:
+    """An error in a stream that began well."""
+    error = event.get("error") or event
+    code = error.get("code") if isinstance(error, dict) else None
+    known = {"shed": 503, "shutting_down": 503, "ttl_expired": 504, "grammar_failed": 400}
+    status = code if isinstance(code, int) else known.get(str(code), 500)
+    return Trouble(f"its stream ended in error {status}", status, _message(event))
+
+
+async def _refused(reply: aiohttp.ClientResponse) -> Trouble:
+    trouble = Trouble(f"it answered {reply.status}", reply.status)
+    with suppress(Trouble):
+        trouble.said = _message(_parsed(await reply.content.read(65_536)))
+    if (wait := reply.headers.get("Retry-After", "")).isdecimal():
+        trouble.wait_s = float(wait)
+    return trouble
