@@ -3,12 +3,14 @@
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 
 from ..schemas.errors import Refusal
 from ..schemas.fold import DEAD_LETTER
 from ..schemas.policy import InvalidPolicy, Policy, Tenant, parse_policy, parse_policy_file
 from ..schemas.replies import Job, JobList, QueueReport
 from ..store.view_file import Selection
+from . import metrics
 from .auth import Caller
 from .incoming import Door, parse_json
 from .job_routes import IdempotencyKey, PageLimit, announce, job_list
@@ -37,12 +39,27 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
     @app.get("/v1/queue", tags=["Operating"])
     async def queue(request: Request) -> QueueReport:
         """Depth, oldest wait and share for each model and lane, and the workers."""
-        door.caller(request)
+        caller = door.caller(request)
         return QueueReport(
+            now=member.now(),
+            tenant=caller.tenant,
+            admin=caller.settings.admin,
+            broker_up=member.connected,
             policy=member.policy.queue.policy,
             capacity=member.policy.queue.capacity,
             models=[describe_queue(each, member.now()) for each in service.queues.values()],
             ignored_priority_headers=service.ignored_priority_headers,
+        )
+
+    @app.get("/metrics", response_class=PlainTextResponse, tags=["Operating"])
+    async def get_metrics(request: Request) -> Response:
+        """For Prometheus. Only an admin's key sees the usage of other tenants."""
+        caller = door.caller(request)
+        reports = [describe_queue(each, member.now()) for each in service.queues.values()]
+        replica = metrics.Replica(member.connected, member.policy.queue.capacity)
+        tenant = None if caller.settings.admin else caller.tenant
+        return Response(
+            service.metrics.exposition(reports, replica, tenant), media_type=metrics.CONTENT_TYPE
         )
 
     @app.get("/admin/policy", tags=["Operating"])
@@ -67,6 +84,8 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         except InvalidPolicy as error:
             raise Refusal(400, "invalid_policy", str(error), param=error.key) from None
         await member.set_policy(policy)
+        for each in service.queues.values():
+            each.tend()
         return policy.shown()
 
     @app.get("/admin/dead-letters", response_model=JobList, tags=["Operating"])

@@ -12,6 +12,8 @@ from ..schemas.errors import BrokerUnavailable, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
 from .admin_routes import add_admin_routes
 from .batch_routes import add_batch_routes
+from .control_routes import add_control_routes
+from .dashboard_routes import add_dashboard_routes
 from .file_routes import add_file_routes
 from .incoming import Door
 from .job_routes import add_job_routes
@@ -19,6 +21,7 @@ from .openai_routes import add_openai_routes
 from .openapi import complete_document
 from .outgoing import error_response
 from .response_routes import add_response_routes
+from .timeline_routes import add_timeline_routes
 from .token_routes import add_token_routes
 
 
@@ -35,8 +38,10 @@ def create_app(door: Door) -> FastAPI:
     )
     # Routes go straight on the app, since an included router is slow to match.
     groups = (add_openai_routes, add_job_routes, add_response_routes, add_token_routes)
-    for add_routes in (*groups, add_file_routes, add_batch_routes, add_admin_routes):
+    operating = (add_admin_routes, add_control_routes, add_timeline_routes)
+    for add_routes in (*groups, add_file_routes, add_batch_routes, *operating):
         add_routes(app, door)
+    add_dashboard_routes(app)
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, StartOver, Exception):
         app.add_exception_handler(kind, _answer)

@@ -19,6 +19,10 @@ _STATUS_OF = {
     "shed": 503,
     "cancelled": 409,
     "grammar_failed": 400,
+    "upstream_unsupported": 400,
+    "upstream_refused": 400,
+    "upstream_failed": 502,
+    "cannot_resume": 502,
 }
 
 
@@ -28,7 +32,8 @@ async def read_submission(door: Door, request: Request, url: Route) -> Submissio
         len(data), lambda: validate(REQUEST_TYPES[url], parse_json(data))
     )
     body.request_id = request_id(request) or body.request_id
-    return Submission(caller, url, body, len(data), door.header_priority(request))
+    priority, traceparent = door.header_priority(request), request.headers.get("traceparent")
+    return Submission(caller, url, body, len(data), priority, traceparent=traceparent)
 
 
 async def wait_and_answer(

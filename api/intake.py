@@ -1,14 +1,16 @@
 """Turns a rendered request into a job: admit it, write its ticket, then write `accepted`."""
 
 import asyncio
+import dataclasses
 import logging
 import zlib
 from array import array
-from dataclasses import dataclass
 from typing import Literal
 
 from msgspec.structs import replace
 
+from ..broker import traces
+from ..broker.job_log import log_job
 from ..broker.member import Member
 from ..render.prompts import Rendered
 from ..schemas import wire
@@ -31,7 +33,7 @@ _AFFINITY_TOKENS = 64
 _ROW_SLACK_S = 5.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Order:
     caller: Caller
     queue: ModelQueue
@@ -47,6 +49,7 @@ class Order:
     retry_of: str | None = None
     # What a webhook would call it.
     kind: Literal["job", "response"] = "job"
+    traceparent: str | None = None
 
 
 class Intake:
@@ -58,6 +61,20 @@ class Intake:
 
     async def accept(self, order: Order, job_id: str, request_digest: str | None) -> JobState:
         """Returns once the broker has acknowledged the job. A digest means an Idempotency-Key."""
+        try:
+            with traces.submission(order.traceparent, job_id) as traceparent:
+                traced = dataclasses.replace(order, traceparent=traceparent)
+                job = await self._accept(traced, job_id, request_digest)
+        except (Refusal, BrokerUnavailable) as error:
+            reason = (
+                error.reason or error.code if isinstance(error, Refusal) else "broker_unavailable"
+            )
+            order.queue.metrics.refuse(order.queue.model.name, lane_of(order.priority), reason)
+            raise
+        log_job(job, "accepted", request_id=order.rendered.shape.request_id)
+        return job
+
+    async def _accept(self, order: Order, job_id: str, request_digest: str | None) -> JobState:
         member, caller, queue = self._member, order.caller, order.queue
         tokens = sum(map(len, order.rendered.prompts))
         member.require_connection()
@@ -107,7 +124,9 @@ class Intake:
     async def _write_ticket(self, order: Order, seat: Seat, job_id: str) -> int:
         rendered = order.rendered
         content = (rendered.prompts, rendered.sampling, rendered.n, rendered.shape)
-        ticket = wire.Ticket(wire.VERSION, job_id, *content, rendered.cache_salt)
+        ticket = wire.Ticket(
+            wire.VERSION, job_id, *content, rendered.cache_salt, rendered.constraint, rendered.chat
+        )
         record = wire.encode(ticket)
         if len(record) > wire.MAX_RECORD_BYTES:
             try:
@@ -151,5 +170,7 @@ class Intake:
             metadata=order.metadata,
             retry_of=order.retry_of,
             shaped=rendered.is_shaped,
+            has_images=rendered.chat is not None,
+            traceparent=order.traceparent,
             notify=order.kind if order.caller.settings.webhook and not order.client_waits else None,
         )

@@ -55,12 +55,12 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
     async def submit_job(request: Request, key: IdempotencyKey = None) -> Response:
         """Queue a job. The answer comes once the broker has acknowledged it."""
         caller, data = door.caller(request), await door.body(request)
-        priority = door.header_priority(request)
+        priority, traceparent = door.header_priority(request), request.headers.get("traceparent")
 
         def parse() -> tuple[Submission, Idempotency | None]:
             job = validate(JobRequest, raw := parse_json(data))
             body = validate(REQUEST_TYPES[job.url], job.body, "body")
-            submission = Submission(caller, job.url, body, len(data), priority, job)
+            submission = Submission(caller, job.url, body, len(data), priority, job, traceparent)
             return submission, Idempotency.of(key, raw) if key else None
 
         found = await service.submit(*await service.compute(len(data), parse))

@@ -1,5 +1,6 @@
-"""Recent totals, for drain rates and achieved shares."""
+"""Recent totals and samples, for drain rates, achieved shares and latencies."""
 
+import math
 from collections import deque
 
 _WINDOW_S = 60
@@ -26,3 +27,17 @@ class Meter:
 
     def _recent(self, now: float) -> list[list[float]]:
         return [second for second in self._seconds if now - second[0] <= _WINDOW_S]
+
+
+class Samples:
+    """The last minute's values, up to a thousand."""
+
+    def __init__(self) -> None:
+        self._values: deque[tuple[float, float]] = deque(maxlen=1000)
+
+    def add(self, now: float, value: float) -> None:
+        self._values.append((now, value))
+
+    def quantile(self, now: float, fraction: float) -> float | None:
+        recent = sorted(value for at, value in self._values if now - at <= _WINDOW_S)
+        return recent[math.ceil(fraction * len(recent)) - 1] if recent else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
+from ..broker.job_log import log_job
 from ..broker.member import Member
 from ..broker.tickets import Tickets
 from ..render.model import Model
@@ -15,13 +16,15 @@ from ..render.prompts import Renderer
 from ..render.settings import Caps
 from ..schemas import wire
 from ..schemas.backlog import Backlog
+from ..schemas.demand import Demand
 from ..schemas.errors import Refusal
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import Lane
 from ..schemas.share import ShareRules
 from ..store.view import JobView
 from .admission import Admission
-from .meters import Meter
+from .meters import Meter, Samples
+from .metrics import Metrics
 
 
 class ModelQueue:
@@ -32,6 +35,7 @@ class ModelQueue:
         view: JobView,
         tickets: Tickets,
         caps: Caps,
+        metrics: Metrics,
         on_end: Callable[[JobState], None],
     ) -> None:
         self.tickets = tickets
@@ -42,9 +46,12 @@ class ModelQueue:
         self.backlog = Backlog(self.rules)
         self.admission = Admission(self.backlog)
         self.work = {lane: Meter() for lane in Lane}
+        self.first_token_s = {lane: Samples() for lane in Lane}
+        self.demand = Demand(self.backlog)
+        self.metrics = metrics
         # How many unfinished jobs have a client waiting on each replica.
         self.waiters: Counter[str] = Counter()
-        self._member = member
+        self.member = member
         self._on_end = on_end
         self._deadlines = SortedList()
         self._deadline_of: dict[str, float] = {}
@@ -53,7 +60,7 @@ class ModelQueue:
 
     @property
     def workers(self) -> dict[str, wire.Capacity]:
-        return self._member.roster.workers(self.model.name)
+        return self.member.roster.workers(self.model.name)
 
     @property
     def context(self) -> int:
@@ -65,18 +72,24 @@ class ModelQueue:
 
     @property
     def renderer(self) -> Renderer:
-        return Renderer(self.model, self.context, self._caps)
+        images = self._caps.upstream or any(each.upstream for each in self.workers.values())
+        return Renderer(self.model, self.context, self._caps, images)
 
     def find(self, job_id: str) -> JobState | None:
         job = self.view.get(job_id)
-        return None if job is None or job.forgotten(self._member.now()) else job
+        return None if job is None or job.forgotten(self.member.now()) else job
 
     def require_disk(self) -> None:
         if not self.view.is_writable:
             raise Refusal(503, "disk_full", "This server's disk is full.", retry_after_s=5)
 
-    def follow_policy(self) -> None:
-        self.rules = self._member.policy.share_rules(self._member.now(), len(self.backlog))
+    def tend(self) -> None:
+        """Follow the policy and the clock."""
+        taking = sum(not each.draining for each in self.workers.values())
+        self.demand.tick(self.member.now(), taking, self.member.paused)
+        self.rules = self.demand.rules = self.member.policy.share_rules(
+            self.member.now(), len(self.backlog)
+        )
         self.backlog.set_rules(self.rules)
 
     def overdue(self, now: float, limit: int) -> list[JobState]:
@@ -104,21 +117,33 @@ class ModelQueue:
                 if not future.done():
                     future.set_result(None)
 
+    def _measure(self, job: JobState, event: wire.Event | None, now: float) -> None:
+        self.metrics.observe(self.model.name, job, event)
+        self.demand.observe(job, event, now)
+        if isinstance(event, wire.Output):
+            self.work[job.spec.lane].add(now, self.rules.work(*job.tokens_of(event)))
+            if job.has_just_begun(event):
+                self.first_token_s[job.spec.lane].add(now, (job.began_at or now) - job.created_at)
+        elif job.finished_at and self.member.roster.is_in_charge(self.model.name, job.id):
+            counts = {"prompt_tokens": job.spec.prompt_tokens, "output_tokens": sum(job.positions)}
+            seconds = round(job.finished_at - job.created_at, 3)
+            log_job(
+                job, job.status.value, code=job.error and job.error.code, seconds=seconds, **counts
+            )
+
     def _on_change(self, job: JobState, event: wire.Event | None) -> None:
         self.wake(job.id)
-        spec, member = job.spec, self._member
+        spec = job.spec
+        # History that is replayed at start-up is not recent work.
+        if self.member.caught_up.is_set():
+            self._measure(job, event, self.member.now())
         if isinstance(event, wire.Output):
-            # History that is replayed at start-up is not recent work.
-            if member.caught_up.is_set():
-                prompt = spec.prompt_lengths[event.choice // spec.n] if not event.position else 0
-                work = self.rules.work(prompt - event.cached_tokens, len(event.token_ids))
-                self.work[spec.lane].add(member.now(), work)
             return
         if job.status is Status.QUEUED:
             self.backlog.add(job)
         else:
             self.backlog.discard(job.id)
-        self.admission.observe(job, event, member.policy)
+        self.admission.observe(job, event, self.member.policy)
 
         known = self._deadline_of.pop(job.id, None)
         if known is not None:

@@ -7,7 +7,13 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ..schemas.policy import Policy
-from ..schemas.requests import BatchRequest, DetokenizeRequest, JobRequest, TokenizeRequest
+from ..schemas.requests import (
+    BatchRequest,
+    CancelRequest,
+    DetokenizeRequest,
+    JobRequest,
+    TokenizeRequest,
+)
 from .incoming import REQUEST_TYPES
 from .priority import HEADER
 
@@ -18,6 +24,7 @@ _BODIES = (
     DetokenizeRequest,
     JobRequest,
     BatchRequest,
+    CancelRequest,
     Policy,
 )
 

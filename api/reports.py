@@ -40,12 +40,21 @@ def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
     )
     if job.status is Status.QUEUED and job.id in queue.backlog:
         public.queue_position = queue.backlog.position(job)
-        obstacles = [worker.obstacle(spec) for worker in queue.workers.values()]
-        if all(obstacles):
-            public.waiting_reason = obstacles[0] if obstacles else "no worker is up for this model"
+        if reason := _obstacle(queue, job):
+            public.waiting_reason = reason
         elif rate := queue.admission.drain_rate(now):
             public.eta_s = round(public.queue_position / rate, 3)
     return public
+
+
+def _obstacle(queue: ModelQueue, job: JobState) -> str | None:
+    if job.spec.lane in queue.member.paused:
+        return f"the {job.spec.lane} lane is paused"
+    workers = queue.workers.values()
+    obstacles = [worker.obstacle(job.spec) for worker in workers if not worker.draining]
+    if not obstacles:
+        return "every worker is draining" if workers else "no worker is up for this model"
+    return obstacles[0] if all(obstacles) else None
 
 
 def describe_batch(queue: ModelQueue, batch: BatchState, now: float) -> dict[str, Any]:
@@ -85,12 +94,14 @@ def describe_queue(queue: ModelQueue, now: float) -> ModelReport:
     oldest: dict[Lane, float] = {}
     running: Counter[Lane] = Counter()
     owned: Counter[str] = Counter()
+    tokens: Counter[Lane] = Counter()
     for job in queue.view.live.values():
         if job.owner:
             running[job.spec.lane] += 1
             owned[job.owner] += 1
         else:
             oldest.setdefault(job.spec.lane, job.created_at)
+            tokens[job.spec.lane] += job.spec.prompt_tokens
     depths = queue.backlog.lane_depth + Counter(
         {Lane.BATCH: sum(map(len, queue.backlog.rows.values()))}
     )
@@ -100,7 +111,11 @@ def describe_queue(queue: ModelQueue, now: float) -> ModelReport:
     lanes = {
         lane: LaneReport(
             depth=depths[lane],
+            queued_tokens=tokens[lane],
             running=running[lane],
+            first_token_p50_s=queue.first_token_s[lane].quantile(now, 0.5),
+            first_token_p95_s=queue.first_token_s[lane].quantile(now, 0.95),
+            paused=lane in queue.member.paused,
             oldest_wait_s=max(0.0, now - oldest.get(lane, now)),
             configured_share=weights[lane] / sum(weights.values()),
             achieved_share=work[lane] / all_work if all_work else None,
@@ -108,7 +123,19 @@ def describe_queue(queue: ModelQueue, now: float) -> ModelReport:
         for lane in Lane
     }
     workers = [
-        WorkerReport(id=name, slots=capacity.slots, running=owned[name])
-        for name, capacity in queue.workers.items()
+        WorkerReport(
+            id=name,
+            slots=capacity.slots,
+            running=owned[name],
+            draining=capacity.draining,
+            upstream=capacity.upstream,
+            kv_cache_usage=(load := queue.member.roster.load(name)).kv_usage,
+            preemptions=load.preemptions,
+        )
+        for name, capacity in sorted(queue.workers.items())
     ]
-    return ModelReport(model=queue.model.name, lanes=lanes, workers=workers)
+    filled = sum(min(1.0, each.running / each.slots) for each in workers) or min(1, running.total())
+    needed = queue.demand.workers_needed(
+        now, filled, queue.view.batches.values(), queue.member.paused
+    )
+    return ModelReport(model=queue.model.name, lanes=lanes, workers=workers, workers_needed=needed)

@@ -31,6 +31,7 @@ from ..store.view_file import Selection, age
 from .auth import Caller
 from .housekeeping import keep_house
 from .intake import Intake, Order
+from .metrics import Metrics
 from .model_queue import Found, ModelQueue
 from .priority import cap, choose_priority
 from .results import Results
@@ -51,6 +52,7 @@ class Submission:
     header_priority: int | None
     # Present for /v1/jobs.
     job: JobRequest | None = None
+    traceparent: str | None = None
 
     @property
     def client_waits(self) -> bool:
@@ -81,10 +83,13 @@ class Service:
         self.queues: dict[str, ModelQueue] = {}
         self.sweeper = Sweeper(member, self.queues.values())
         self.intake = Intake(member, files, self.sweeper)
+        self.metrics = Metrics(model.name for model, _ in views)
         for model, view in views:
             tickets = Tickets(member, model.name, files.read, reuse=True)
             on_end = self.intake.on_end
-            self.queues[model.name] = ModelQueue(member, model, view, tickets, caps, on_end)
+            self.queues[model.name] = ModelQueue(
+                member, model, view, tickets, caps, self.metrics, on_end
+            )
         self.results = Results(files)
         self.uploads = Uploads(files)
         self.started_at = int(time.time())
@@ -169,11 +174,10 @@ class Service:
         while not (found.job.ended or self.closing) and (left_s := until - time.monotonic()) > 0:
             await found.queue.changed(found.job, left_s)
 
-    async def cancel(self, found: Found) -> None:
+    async def cancel(self, found: Found, why: str = "The job was cancelled on request.") -> None:
         if not found.job.ended:
             self.member.require_connection()
-            event = wire.Cancelled(found.job.id, "The job was cancelled on request.")
-            await self.member.publish(found.queue.model.name, [event])
+            await self.member.publish(found.queue.model.name, [wire.Cancelled(found.job.id, why)])
 
     async def delete(self, found: Found) -> None:
         self.member.require_connection()
@@ -230,6 +234,7 @@ class Service:
             timeout_s=(job and job.timeout_s) or body.timeout_s or window_s,
             stream=bool(body.stream),
             client_waits=waits,
+            traceparent=submission.traceparent,
             kind="job" if job else "response",
             metadata=job.metadata if job else response.metadata if response else None,
         )
@@ -267,7 +272,13 @@ class Service:
             url=spec.url,
             priority=cap(0 if spec.demoted else spec.priority, caller.settings),
             rendered=Rendered(
-                ticket.prompts, ticket.sampling, ticket.n, ticket.shape, ticket.cache_salt
+                ticket.prompts,
+                ticket.sampling,
+                ticket.n,
+                ticket.shape,
+                ticket.cache_salt,
+                ticket.constraint,
+                ticket.chat,
             ),
             ttl_s=spec.ttl_s,
             timeout_s=spec.timeout_s,

@@ -45,7 +45,7 @@ class Sweeper:
     async def sweep(self) -> None:
         member, now = self._member, self._member.now()
         for queue in self._queues:
-            queue.follow_policy()
+            queue.tend()
             live = queue.view.live
             events: list[wire.Event] = [expiry(j) for j in queue.overdue(now, _EXPIRIES_AT_ONCE)]
             batches = queue.view.batches

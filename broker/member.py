@@ -8,10 +8,12 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Protocol
 
+from msgspec.structs import replace
 from pydantic import ValidationError
 
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError, StartOver
+from ..schemas.lanes import Lane
 from ..schemas.policy import Policy
 from ..schemas.roster import HEARTBEAT_S, LEASE_S, Roster
 from .follower import follow
@@ -21,6 +23,7 @@ from .topics import Topics
 logger = logging.getLogger("fairlane.log")
 
 POLICY_KEY = b"policy"
+_PAUSE_KEYS = {f"pause.{lane}".encode(): lane for lane in Lane}
 
 # Enough to hold the latest heartbeat of every process, without reading the topic's whole past.
 _RECENT_HEARTBEATS = 1000
@@ -64,8 +67,10 @@ class Member:
         self.policy = Policy()
         self.policy_record: wire.PolicyRecord | None = None
         self.control: dict[bytes, bytes] = {}
-        # Workers set this, and it goes out with each heartbeat.
+        self.paused: frozenset[Lane] = frozenset()
+        # Workers set these, and they go out with each heartbeat.
         self.capacity: wire.Capacity | None = None
+        self.load = wire.Load()
         # API replicas set this once they are ready.
         self.fronts: tuple[str, ...] = ()
         # Set once everything that was in the log at start-up has been read.
@@ -150,6 +155,14 @@ class Member:
         record = wire.PolicyRecord(wire.VERSION, policy.as_json(only_stated=True), files)
         await self.set_control(POLICY_KEY, wire.encode(record))
 
+    async def set_paused(self, lane: Lane, paused: bool) -> None:
+        key = next(key for key, each in _PAUSE_KEYS.items() if each is lane)
+        await self.set_control(key, wire.encode(wire.Pause(wire.VERSION, paused)))
+
+    async def order_drain(self, worker: str, drain: bool) -> None:
+        """It goes in a heartbeat, since it means nothing once that worker's process has ended."""
+        await self._beat({worker: drain})
+
     async def catch_up(self) -> None:
         """Fold every event that any process had published before this call."""
         for topic in self._sinks:
@@ -198,6 +211,9 @@ class Member:
                 self.roster.hear(wire.decode(record.value, wire.Heartbeat), record.at)
             elif record.key == POLICY_KEY:
                 self._take_policy(record.value)
+            elif lane := _PAUSE_KEYS.get(record.key or b""):
+                is_paused = wire.decode(record.value, wire.Pause).paused
+                self.paused = self.paused | {lane} if is_paused else self.paused - {lane}
             elif record.key:
                 self.control[record.key] = record.value
         except wire.Undecodable as problem:
@@ -214,8 +230,9 @@ class Member:
             raise FatalError("the policy in the log is one that this release cannot read") from None
         self.policy_record = record
 
-    async def _beat(self) -> None:
-        state = (self._lease_s, self.capacity, self._leaving, self.fronts)
+    async def _beat(self, drain: dict[str, bool] | None = None) -> None:
+        capacity = self.capacity and replace(self.capacity, draining=self.roster.is_told_to_drain)
+        state = (self._lease_s, capacity, self._leaving, self.fronts, self.load, drain)
         beat = wire.Heartbeat(wire.VERSION, self.id, *state)
         position = await self.append(self.topics.heartbeats, wire.encode(beat))
         self._clock_offset = position.at - time.monotonic()

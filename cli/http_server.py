@@ -21,7 +21,8 @@ def allow_all_descriptors() -> None:
 
 
 class Listener:
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, flags: str = "--host and --port") -> None:
+        self._flags = flags
         self._where = f"{host}:{port}"
         with self._explained():
             family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -43,7 +44,7 @@ class Listener:
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise FatalError(
-                f"cannot listen on {self._where}: {reason}; see --host and --port"
+                f"cannot listen on {self._where}: {reason}; see {self._flags}"
             ) from error
 
 

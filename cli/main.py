@@ -12,8 +12,10 @@ import click
 from ..engine.interface import EngineSettings
 from ..schemas.errors import FatalError, StartOver
 from .bench import bench
+from .controls import lanes, policy, status, workers
+from .jobs import dead_letters, jobs
 from .run import run
-from .settings import Common, Http, common_flags, engine_flags, http_flags
+from .settings import Common, Http, common_flags, engine_flags, http_flags, probe_flag
 from .simulate import simulate
 
 _Settings = TypeVar("_Settings", Common, Http, EngineSettings)
@@ -48,14 +50,14 @@ def api(**flags: Any) -> None:
 @fairlane.command()
 @common_flags
 @engine_flags
+@probe_flag
 def worker(**flags: Any) -> None:
     """Run one worker."""
     _run(flags, api=False, worker=True)
 
 
-fairlane.add_command(run)
-fairlane.add_command(bench)
-fairlane.add_command(simulate)
+for command in (run, status, jobs, dead_letters, lanes, workers, policy, bench, simulate):
+    fairlane.add_command(command)
 
 
 def _pick(kind: type[_Settings], flags: dict[str, Any]) -> _Settings:
@@ -66,6 +68,7 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     # Imported here to keep --help quick.
     import uvloop
 
+    from .logs import set_up_logs
     from .roles import Process, prepare
     from .siblings import Place, find_place
 
@@ -76,17 +79,17 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     if len(names) != len(common.model) or len(set(names)) != len(names):
         raise click.UsageError("each --model needs a --served-model-name of its own, or none does")
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("fairlane").setLevel(logging.INFO)
-    # Their failures reach us as exceptions, and are reported once, in our words.
-    for library in ("kafka", "huggingface_hub"):
-        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+    if worker and common.upstream and flags["data_parallel_size"] != 1:
+        raise click.UsageError("give each --upstream one worker, without --data-parallel-size")
+    set_up_logs(common.log_format, flags["log_level"])
 
     place = find_place(flags["data_parallel_size"], flags["device"]) if worker else Place()
     if place.rank:
         # The first process does these for all.
         common, http = dataclasses.replace(common, config=None), None
-    parts = prepare(common, http, with_weights=worker)
+    parts = prepare(
+        common, http, None if place.rank else flags.get("probes"), worker and not common.upstream
+    )
     folder = str(parts.models[0][1])
     engine = _pick(EngineSettings, flags | {"model_folder": folder}) if worker else None
 

@@ -12,17 +12,14 @@ from pathlib import Path
 from ..schemas.errors import FatalError
 
 # Of the FAIRLANE_* variables, these would tie it to some other deployment.
-_NOT_INHERITED = re.compile(r"FAIRLANE_(KAFKA.*|CONFIG|FILES_URL|HOST|SERVED_MODEL_NAME)")
+_NOT_INHERITED = re.compile(
+    r"FAIRLANE_(KAFKA.*|CONFIG|FILES_URL|HOST|LOG_FORMAT|SERVED_MODEL_NAME)"
+)
 
-# Its input closes when the run ends, however that ends, and it then stops as if told to.
 _PROGRAM = f"""
-import os, signal, sys, threading
-from {__package__}.main import main
-def follow():
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
-threading.Thread(target=follow, daemon=True).start()
-main()
+from {__package__} import main, siblings
+siblings.stop_with_parent()
+main.main()
 """
 
 

@@ -15,6 +15,7 @@ from ..api.app import create_app
 from ..api.batch_desk import BatchDesk
 from ..api.incoming import Door
 from ..api.service import Service
+from ..broker import traces
 from ..broker.embedded import EmbeddedLog
 from ..broker.kafka import KafkaLog
 from ..broker.kafka_access import KafkaAccess
@@ -26,7 +27,9 @@ from ..consumers.feeder import Feeder
 from ..consumers.webhooks import WebhookSender
 from ..consumers.worker import Worker
 from ..engine.client import start_engine
-from ..engine.interface import EngineSettings
+from ..engine.interface import Engine, EngineSettings
+from ..engine.upstream.engine import start_upstream
+from ..engine.upstream.greeting import SAMPLE, Upstream
 from ..render.hub import locate
 from ..render.model import Model, load_model
 from ..render.settings import Caps
@@ -35,6 +38,7 @@ from ..store.files import FileStore
 from ..store.snapshots import Snapshots
 from ..store.view import JobView
 from .http_server import HttpServer, Listener
+from .probes import serve_probes
 from .settings import Common, Http
 from .siblings import Place, sibling
 
@@ -52,15 +56,18 @@ class Parts:
 
     common: Common
     listener: Listener | None
+    probes: Listener | None
     policy_file: PolicyFile | None
     files: FileStore
     log: Log
     models: list[tuple[Model, Path]]
 
 
-def prepare(common: Common, http: Http | None, with_weights: bool) -> Parts:
+def prepare(common: Common, http: Http | None, probes: str | None, with_weights: bool) -> Parts:
     """The quick checks come first, and the download last."""
     listener = Listener(http.host, http.port) if http else None
+    host, _, port = (probes or "").rpartition(":")
+    probed = Listener(host.strip("[]"), int(port), "--probes") if probes else None
     data_dir = common.data_dir
     try:
         # It holds prompts and answers.
@@ -80,7 +87,7 @@ def prepare(common: Common, http: Http | None, with_weights: bool) -> Parts:
     except BaseException:
         log.close()
         raise
-    return Parts(common, listener, policy_file, files, log, models)
+    return Parts(common, listener, probed, policy_file, files, log, models)
 
 
 def _kafka_access(common: Common, servers: str) -> KafkaAccess:
@@ -97,10 +104,23 @@ def _kafka_access(common: Common, servers: str) -> KafkaAccess:
     )
 
 
+def _upstream(common: Common, url: str, model: Model) -> Upstream:
+    return Upstream(
+        url=url,
+        key=common.upstream_api_key,
+        names=(model.name, *common.model),
+        max_model_len=model.max_model_len,
+        vocab_size=model.vocab_size,
+        sample_ids=model.tokenizer.encode(SAMPLE, add_special_tokens=False).ids,
+        spell=model.spelling.tokens_for,
+    )
+
+
 class Process:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._stack = AsyncExitStack()
+        self._worker: Worker | None = None
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self, http: Http | None, engine: EngineSettings | None, place: Place) -> None:
@@ -109,6 +129,10 @@ class Process:
             asyncio.get_running_loop().add_signal_handler(number, self._end, None)
         async with self._stack:
             self._stack.callback(self._parts.log.close)
+            if endpoint := self._parts.common.otlp_traces_endpoint:
+                self._stack.callback(traces.export_to(endpoint))
+            if probes := self._parts.probes:
+                await self._stack.enter_async_context(serve_probes(probes, self._is_ready))
             starting = self._watch(self._start(http, engine, place))
             try:
                 await self._outcome
@@ -124,6 +148,9 @@ class Process:
         elif member:
             await self._settle_in(member)
 
+    def _is_ready(self) -> bool:
+        return self._worker is not None and self._worker.is_ready
+
     async def _start_sibling(self, place: Place) -> None:
         process = await self._stack.enter_async_context(sibling(place))
 
@@ -137,9 +164,14 @@ class Process:
     async def _start_worker(self, settings: EngineSettings) -> Member:
         model = self._parts.models[0][0]
         logger.info("loading %s", model.name)
-        engine = await self._stack.enter_async_context(start_engine(settings))
+        common = self._parts.common
+        engine: Engine = await self._stack.enter_async_context(
+            start_upstream(_upstream(common, common.upstream, model), settings)
+            if common.upstream
+            else start_engine(settings)
+        )
         member, view = self._member("worker"), self._view("worker", model)
-        worker = Worker(member, model, view, self._parts.files, engine)
+        worker = self._worker = Worker(member, model, view, self._parts.files, engine)
         self._join(member, {model.name: view})
         self._spawn(worker.run())
         self._stack.push_async_callback(worker.hand_back)
@@ -156,7 +188,7 @@ class Process:
         assert listener is not None
         member = self._member("api")
         views = [(model, self._view("api", model)) for model, _ in parts.models]
-        caps = Caps(http.max_logprobs, http.max_logprob_values)
+        caps = Caps(http.max_logprobs, http.max_logprob_values, bool(parts.common.upstream))
         service = Service(member, views, parts.files, caps)
         self._join(member, {model.name: view for model, view in views})
         may_be_open = listener.is_loopback or http.allow_open
@@ -173,7 +205,10 @@ class Process:
             desk, view = BatchDesk(service, queue), queue.view
             self._spawn(Feeder(member, name, view, parts.files, desk, http.max_body_bytes).run())
             self._spawn(WebhookSender(member, name, view).run())
-        print(_welcome(listener.url, views[0][0], bool(member.policy.tenants)), flush=True)
+        if parts.common.log_format == "json":
+            logger.info("Fairlane is ready on %s", listener.url)
+        else:
+            print(_welcome(listener.url, views[0][0], bool(member.policy.tenants)), flush=True)
 
     async def _settle_in(self, member: Member) -> None:
         """What a process does once, when it has read the log: policy file and file store."""
@@ -251,6 +286,6 @@ def _welcome(url: str, model: Model, needs_key: bool) -> str:
     request = shlex.quote(json.dumps({"model": model.name, **body, "max_tokens": 64}))
     key = ' -H "Authorization: Bearer $KEY"' if needs_key else ""
     return (
-        f"Fairlane is ready on {url} (routes: {url}/docs). Try:\n\n"
+        f"Fairlane is ready on {url} (the dashboard; routes at /docs). Try:\n\n"
         f"  curl {url}/v1/{path}{key} -H 'Content-Type: application/json' \\\n    -d {request}\n"
     )

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import click
 
@@ -40,6 +42,10 @@ class Common:
     files_url: str | None
     config: Path | None
     allow_removing_keys: bool
+    log_format: str
+    upstream: str | None
+    upstream_api_key: str | None = field(repr=False)
+    otlp_traces_endpoint: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +71,21 @@ class _Matching(click.types.StringParamType):
         if not re.fullmatch(self._pattern, value):
             self.fail(f"{value!r} is not {self._expected}", param, ctx)
         return value
+
+
+class _Url(click.types.StringParamType):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        # The value is not repeated, since it may hold a password.
+        with suppress(ValueError):
+            parts = urlsplit(value)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                if "@" in parts.netloc or parts.query:
+                    self.fail("it must hold no password or query", param, ctx)
+                return value
+        return self.fail("it must be a URL such as http://127.0.0.1:8000", param, ctx)
+
+
+URL = _Url()
 
 
 class OutputPath(click.Path):
@@ -148,6 +169,38 @@ common_flags = _group(
     flag("--files-url", "A folder or fsspec URL that every process shares."),
     flag("--config", "A policy file, watched for edits.", type=click.Path(path_type=Path)),
     flag("--allow-removing-keys", "Let --config go from some tenants to none.", is_flag=True),
+    flag(
+        "--upstream",
+        "A vLLM, SGLang or llama.cpp server to use in place of the built-in engine.",
+        type=URL,
+        metavar="URL",
+    ),
+    flag("--upstream-api-key", "Better given as FAIRLANE_UPSTREAM_API_KEY."),
+    flag(
+        "--log-format",
+        "json is one object a line.",
+        type=click.Choice(["text", "json"]),
+        default="text",
+    ),
+    flag(
+        "--log-level",
+        "warning leaves out the lines for each job, and debug adds those for a batch's rows.",
+        type=click.Choice(["debug", "info", "warning"], case_sensitive=False),
+        default="info",
+    ),
+    flag(
+        "--otlp-traces-endpoint",
+        "Send traces here over HTTP, as in http://127.0.0.1:4318/v1/traces.",
+        type=URL,
+        metavar="URL",
+    ),
+)
+
+probe_flag = flag(
+    "--probes",
+    "Answer /health and /ready here.",
+    type=_Matching(r"[^\s/]+:(\d{1,4}|[1-5]\d{4})", "HOST:PORT"),
+    metavar="HOST:PORT",
 )
 
 http_flags = _group(

@@ -35,7 +35,7 @@ class Place:
 def find_place(size: int, device: str) -> Place:
     """A `size` of 0 takes every GPU."""
     if given := os.environ.get(_PLACE):
-        threading.Thread(target=_stop_with_parent, daemon=True).start()
+        stop_with_parent()
         rank, size, on_cuda = map(int, given.split())
         return Place(rank, size, bool(on_cuda))
     if size == 1:
@@ -71,7 +71,11 @@ def _count_gpus() -> int:
     return int(subprocess.run(count, capture_output=True, check=False).stdout or 0)
 
 
-def _stop_with_parent() -> None:
-    # The pipe closes however the parent ends.
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+def stop_with_parent() -> None:
+    """For a process whose input is a pipe from its parent, which closes however that ends."""
+
+    def follow() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=follow, daemon=True).start()

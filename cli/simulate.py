@@ -58,6 +58,14 @@ def _fleets(_: click.Context, __: click.Parameter, value: str) -> list[int]:
     help="A stream of jobs, with their mean lengths in tokens. May be repeated.",
 )
 @click.option("--per-worker", is_flag=True, help="Multiply the rates by the fleet's size.")
+@click.option(
+    "--autoscale",
+    is_flag=True,
+    help="Start with no worker, and follow the scaling signal up to --workers and back down.",
+)
+@click.option(
+    "--worker-start-s", type=click.IntRange(0, 3600), default=60, help="With --autoscale."
+)
 @click.option("--duration-s", type=click.IntRange(1, 86400), default=120, help="Virtual seconds.")
 @click.option("--max-num-seqs", type=_POSITIVE, default=_HARDWARE.slots)
 @click.option("--max-num-batched-tokens", type=_POSITIVE, default=_HARDWARE.max_step_tokens)
@@ -75,6 +83,8 @@ def simulate(
     workers: list[int],
     traffic: list[Traffic],
     per_worker: bool,
+    autoscale: bool,
+    worker_start_s: int,
     duration_s: int,
     seed: int,
     json_path: Path | None,
@@ -83,7 +93,7 @@ def simulate(
     """Run the real scheduling code on a virtual clock."""
     from rich.console import Console
 
-    from ..bench.tables import simulation_table
+    from ..bench.tables import scaling_table, simulation_table
     from ..broker.policy_file import read_policy
 
     policy = read_policy(config)[1] if config else Policy()
@@ -104,20 +114,30 @@ def simulate(
     for size in workers:
         scale = size if per_worker else 1
         streams = tuple(dataclasses.replace(t, jobs_per_s=t.jobs_per_s * scale) for t in traffic)
-        reports.append(
-            _play(Scenario(streams, size, duration_s, policy, hardware, time.time(), seed))
-        )
-        console.print(simulation_table(reports[-1]))
+        scenario = Scenario(streams, size, duration_s, policy, hardware, time.time(), seed)
+        reports.append(report := _play(scenario, worker_start_s if autoscale else None))
+        console.print(simulation_table(report))
+        if autoscale:
+            console.print(scaling_table(report["scaling"]))
     if json_path:
         with click.open_file(json_path, "w") as file:
             file.write(json.dumps(reports, indent=1) + "\n")
 
 
-def _play(scenario: Scenario) -> dict[str, Any]:
+def _play(scenario: Scenario, worker_start_s: int | None) -> dict[str, Any]:
+    """With `worker_start_s`, the fleet is scaled, and the run goes on until it is back at zero."""
+    from ..bench.autoscaler import HOLD_S, Autoscaler
     from ..bench.simulator import Simulation
 
-    world = Simulation(scenario)
+    scaler = None
+    if worker_start_s is None:
+        world = Simulation(scenario)
+    else:
+        world = Simulation(dataclasses.replace(scenario, workers=0))
+        scaler = Autoscaler(world, scenario.workers, worker_start_s)
     world.run(scenario.duration_s)
+    while scaler and (world.live or world.workers):
+        world.run(HOLD_S / 5)
     all_work = sum(result.work for result in world.results.values())
     flows = []
     for flow in sorted(world.results, key=lambda each: (LANE_ORDER[each.lane], each.tenant)):
@@ -134,7 +154,7 @@ def _play(scenario: Scenario) -> dict[str, Any]:
         )
     return {
         "workers": scenario.workers,
-        "busy": sum(w.busy_s for w in world.workers) / scenario.workers / scenario.duration_s,
+        "busy": world.busy_s / world.up_s if world.up_s else 0.0,
         "claims_lost": world.claims_lost / max(1, world.claims),
         "flows": flows,
-    }
+    } | ({"scaling": [each._asdict() for each in scaler.samples]} if scaler else {})

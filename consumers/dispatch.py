@@ -51,6 +51,7 @@ class Dispatcher:
         self.backlog = Backlog(self.ledger.rules)
         self.fleet = Fleet(worker_id, capacity)
         self.held: dict[str, Holding] = {}
+        self.paused: frozenset[Lane] = frozenset()
         self._unserved: set[Flow] = set()
         self._settled_at: float | None = None
         # Under `priority`: work that aged jobs may still take ahead of more urgent ones.
@@ -109,7 +110,11 @@ class Dispatcher:
             self._unserved &= {holding.standing.flow for holding in self.held.values()}
         elapsed_s = 0.0 if self._settled_at is None else max(0.0, now - self._settled_at)
         self._settled_at = now
-        self.ledger.settle(self._unserved | self.backlog.flows(), elapsed_s)
+        self.ledger.settle(self._unserved | self.waiting_flows(), elapsed_s)
+
+    def waiting_flows(self) -> set[Flow]:
+        """A paused lane counts as idle, so that it banks no credit."""
+        return {flow for flow in self.backlog.flows() if flow.lane not in self.paused}
 
     def claim(self, now: float) -> list[Holding]:
         """The jobs to write `started` for. They count as held from now on."""
@@ -175,7 +180,8 @@ class Dispatcher:
 
     def _candidates(self, ledger: Ledger) -> list[tuple[JobState, int]]:
         """Each flow's next job, best claim first, with the priority at which it would run."""
-        heads = sorted(self.backlog.heads(), key=self.backlog.key)
+        heads = [job for job in self.backlog.heads() if job.spec.lane not in self.paused]
+        heads.sort(key=self.backlog.key)
         if ledger.rules.discipline == "wfq":
             heads.sort(key=lambda job: ledger.rank(job.spec.flow))
         elif ledger.rules.discipline == "priority" and heads:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
+from ..broker.traces import AttemptTrace
 from ..engine.interface import Request, Scored, SequenceId, Token
 from ..render.text import TextStream
 from ..schemas import wire
@@ -22,6 +23,7 @@ class _Choice:
     text: str = ""
     closed: bool = False
     cached_tokens: int = 0
+    began_at: float | None = None
     scores: bytearray = field(default_factory=bytearray)
     prompt_scores: bytearray = field(default_factory=bytearray)
 
@@ -30,6 +32,7 @@ class Run:
     def __init__(self, holding: Holding, worker: str) -> None:
         self.job = holding.job
         self.attempt = holding.attempt
+        self.trace = AttemptTrace(holding.job, worker)
         self._holding = holding
         self._author = (holding.job.id, holding.attempt, worker)
         self._choices: list[_Choice] = []
@@ -73,6 +76,9 @@ class Run:
                     on_trial=self.on_trial,
                     draw=index % ticket.n if ticket.sampling.seed_is_given else index,
                     cache_salt=ticket.cache_salt,
+                    constraint=ticket.constraint,
+                    chat=ticket.chat,
+                    traceparent=self.trace.parent,
                 )
             )
         return requests
@@ -94,16 +100,25 @@ class Run:
         if not choice.stream.finish_reason:
             (choice.prompt_scores if scored.of_prompt else choice.scores).extend(scored.data)
 
-    def take(self, token: Token) -> bool:
+    def take(self, token: Token, now: float) -> bool:
         """Returns whether the choice is over. After a stop string the engine does not know that."""
         choice = self._choices[token.id.choice]
         if not choice.stream.finish_reason:
+            if not (choice.position or choice.token_ids):
+                choice.began_at = now
+            self.trace.note_token()
             choice.token_ids.append(token.token_id)
+            choice.scores += token.scores
             choice.text += choice.stream.push(token.token_id, token.finish_reason)
             # Clients of a stream expect a chunk for each token.
             if self.job.spec.stream:
                 self._seal(token.id.choice)
         return choice.stream.finish_reason is not None
+
+    def end(self, index: int, reason: wire.FinishReason) -> None:
+        choice = self._choices[index]
+        if not choice.stream.finish_reason:
+            choice.text += choice.stream.flush(reason)
 
     def fail(self, code: str, message: str) -> None:
         self._last_word = wire.Failed(*self._author, code, message)
@@ -142,12 +157,12 @@ class Run:
         if not choice.closed and (choice.token_ids or stream.finish_reason):
             content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
             scores = (_emptied(choice.scores), _emptied(choice.prompt_scores))
-            output = wire.Output(
-                *self._author, index, choice.position, *content, *scores, choice.cached_tokens
+            start = (choice.cached_tokens, choice.began_at)
+            self._outputs.append(
+                wire.Output(*self._author, index, choice.position, *content, *scores, *start)
             )
-            self._outputs.append(output)
             choice.position += len(choice.token_ids)
-            choice.token_ids, choice.text, choice.cached_tokens = [], "", 0
+            choice.token_ids, choice.text, choice.cached_tokens, choice.began_at = [], "", 0, None
             choice.closed = stream.finish_reason is not None
 
 

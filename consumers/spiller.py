@@ -66,7 +66,12 @@ class Spiller:
         try:
             stored = await asyncio.to_thread(lambda: list(map(self._stored, events)))
         except OSError as error:
-            logger.error("job %s waits for the file store: %s", run.job.id, error)
+            logger.error(
+                "job %s waits for the file store: %s",
+                run.job.id,
+                error,
+                extra={"job_id": run.job.id},
+            )
             await asyncio.sleep(_RETRY_S)
             return
         await self._write([run], stored)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from ..broker.job_log import log_job
 from ..broker.member import Member
 from ..broker.tickets import BadTicket, Tickets
 from ..engine.interface import Engine, EngineCrashed, Report, Request, SequenceId
@@ -37,6 +38,7 @@ class Worker:
             limits.max_num_seqs,
             limits.kv_tokens,
             limits.max_model_len,
+            limits.is_upstream,
         )
         self._member = member
         self._model = model
@@ -75,6 +77,10 @@ class Worker:
             self._release(run)
         if self._member.connected:
             await self._publisher.finish()
+
+    @property
+    def is_ready(self) -> bool:
+        return self._is_open and self._member.connected and self._member.caught_up.is_set()
 
     @property
     def _is_open(self) -> bool:
@@ -122,23 +128,32 @@ class Worker:
             if (run := self._open_run(token.id)) is None:
                 continue
             dispatcher.charge(token.id.job, 0, 1, now)
-            if run.take(token):
-                if not token.finish_reason:
-                    stopped.append(token.id)
-                if run.finished:
-                    dispatcher.let_go(run.job)
-                    self._may_claim.set()
-            if run.is_due(now):
-                self._publisher.add(run)
-        for sequence_id, problem in report.stuck:
+            if run.take(token, now) and not token.finish_reason:
+                stopped.append(token.id)
+            self._pass_on(run, now)
+        for sequence_id, reason in report.ended:
             if run := self._open_run(sequence_id):
-                run.fail("grammar_failed", f"The output cannot follow its grammar: {problem}.")
+                run.end(sequence_id.choice, reason)
+                self._pass_on(run, now)
+        for sequence_id, code, message in report.failed:
+            if run := self._open_run(sequence_id):
+                run.fail(code, message)
                 stopped += run.sequence_ids
                 self._publisher.add(run)
+        self._member.load = wire.Load(
+            report.kv_usage, self._member.load.preemptions + report.preemptions
+        )
         if stopped:
             self._engine.abort(stopped)
         dispatcher.settle(now, report.unserved)
         self._publisher.end_step(now)
+
+    def _pass_on(self, run: Run, now: float) -> None:
+        if run.finished:
+            self._dispatcher.let_go(run.job)
+            self._may_claim.set()
+        if run.is_due(now):
+            self._publisher.add(run)
 
     def _open_run(self, sequence_id: SequenceId) -> Run | None:
         run = self._runs.get(sequence_id.job)
@@ -152,10 +167,12 @@ class Worker:
                 tended_at = now
                 if (events := self._tend(now)) and self._member.connected:
                     tasks.create_task(self._announce(events))
-            dispatcher.fleet.peers = self._member.roster.workers(self._model.name)
-            dispatcher.fleet.peers.pop(self._member.id, None)
+            member, workers = self._member, self._member.roster.workers(self._model.name).items()
+            dispatcher.fleet.peers = {w: c for w, c in workers if w != member.id and not c.draining}
+            # To a draining worker, every lane is paused.
+            dispatcher.paused = frozenset(Lane) if member.roster.is_told_to_drain else member.paused
             self._may_claim.clear()
-            if self._member.connected and self._is_open and (claims := dispatcher.claim(now)):
+            if member.connected and self._is_open and (claims := dispatcher.claim(now)):
                 tasks.create_task(self._start(claims))
             with suppress(TimeoutError):
                 async with asyncio.timeout(
@@ -177,13 +194,18 @@ class Worker:
             if owner != member.id and member.roster.is_dead(owner):
                 events.append(wire.Released(job.id, job.attempt, owner, crashed=True))
             elif owner == member.id and job.id not in self._runs:
-                # A write failed and may yet land. A new attempt voids it.
+                # A write failed and may yet land. A new attempt voids it, as does a hand-back.
                 dispatcher.offer(job)
+                if job.spec.lane in dispatcher.paused and job.id not in dispatcher.held:
+                    events.append(wire.Released(job.id, job.attempt, owner))
         for holding in dispatcher.stalled(now):
             if run := self._runs.get(holding.job.id):
                 self._release(run)
         if self._runs:
             self._share_ledger()
+        elif member.load.kv_usage:
+            # An abort frees memory, and no report follows it.
+            member.load = wire.Load(0.0, member.load.preemptions)
         return events
 
     async def _announce(self, events: list[wire.Event]) -> None:
@@ -223,9 +245,10 @@ class Worker:
 
     def _begin(self, claim: Holding, ticket: wire.Ticket | BadTicket) -> list[Request]:
         run = self._runs[claim.job.id] = Run(claim, self._member.id)
+        log_job(claim.job, "started", worker=self._member.id, attempt=claim.attempt)
         requests: list[Request] = []
         if isinstance(ticket, BadTicket):
-            logger.error("job %s failed: %s", claim.job.id, ticket)
+            logger.error("job %s failed: %s", claim.job.id, ticket, extra={"job_id": claim.job.id})
             run.fail("bad_ticket", str(ticket))
         else:
             requests = run.begin(ticket, self._model.tokenizer, self._engine.limits.max_model_len)
@@ -237,7 +260,7 @@ class Worker:
         return requests
 
     def _share_ledger(self) -> None:
-        self._engine.set_shares(self._dispatcher.ledger, self._dispatcher.backlog.flows())
+        self._engine.set_shares(self._dispatcher.ledger, self._dispatcher.waiting_flows())
 
     def _release(self, run: Run, crashed: bool = False) -> None:
         self._engine.abort(run.sequence_ids)
@@ -248,6 +271,7 @@ class Worker:
         if self._runs.get(run.job.id) is not run:
             return
         del self._runs[run.job.id]
+        run.trace.end(run.job)
         self._publisher.discard(run)
         if not run.finished:
             self._engine.abort(run.sequence_ids)

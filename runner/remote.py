@@ -1,4 +1,4 @@
-"""The runner's calls to a service. They ride out a short loss of the connection."""
+"""The commands' calls to a service. They ride out a short loss of the connection."""
 
 import asyncio
 import json
@@ -22,7 +22,10 @@ class Refused(FatalError):
 
 
 class Remote:
-    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, patience_s: float = PATIENCE_S
+    ) -> None:
+        self._patience_s = patience_s
         self._session = session
         self._url = url.rstrip("/").removesuffix("/v1")
         self._has_answered = False
@@ -45,7 +48,11 @@ class Remote:
     async def _try(
         self, method: str, path: str, options: Callable[[], dict[str, Any]], sink: IO[bytes] | None
     ) -> Any:
-        start, give_up_at, pause_s = sink.tell() if sink else 0, time.monotonic() + PATIENCE_S, 0.25
+        start, give_up_at, pause_s = (
+            sink.tell() if sink else 0,
+            time.monotonic() + self._patience_s,
+            0.25,
+        )
         while True:
             try:
                 async with self._session.request(method, self._url + path, **options()) as reply:

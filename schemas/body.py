@@ -23,13 +23,19 @@ def _text_or_object(value: object) -> str:
 
 def _only_text(kind: object) -> object:
     if isinstance(kind, str) and any(each in kind for each in ("image", "audio", "video", "file")):
-        raise ValueError("images, audio and files are not supported; this model reads only text")
+        raise ValueError("only text, and with an upstream images in messages, are supported")
     return kind
+
+
+def _text_or_image(part: object) -> str:
+    kind = part.get("type") if isinstance(part, dict) else getattr(part, "type", None)
+    return "<image>" if kind in ("image_url", "input_image") else "<text>"
 
 
 # These pick one branch of a union, so that an error describes the form that the caller meant.
 TEXT_OR_LIST = Discriminator(_text_or_list)
 TEXT_OR_OBJECT = Discriminator(_text_or_object)
+TEXT_OR_IMAGE = Discriminator(_text_or_image)
 
 ONLY_TEXT = BeforeValidator(_only_text)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, Tag
 
-from .body import ONLY_TEXT, TEXT_OR_OBJECT, Body, TextOrParts, ToolMode
+from .body import ONLY_TEXT, TEXT_OR_IMAGE, TEXT_OR_OBJECT, Body, TextOrParts, ToolMode
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
@@ -15,6 +15,19 @@ FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 class ContentPart(Body):
     type: Annotated[Literal["text"], ONLY_TEXT]
     text: str
+
+
+class ImagePart(Body):
+    """Left for the upstream to check."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["image_url"]
+
+
+_Part = Annotated[
+    Annotated[ContentPart, Tag("<text>")] | Annotated[ImagePart, Tag("<image>")], TEXT_OR_IMAGE
+]
 
 
 class CalledFunction(Body):
@@ -33,7 +46,7 @@ class Message(Body):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: TextOrParts[ContentPart] | None = None
+    content: TextOrParts[_Part] | None = None
     tool_calls: list[ToolCall] | None = Field(default=None, fail_fast=True)
     tool_call_id: str | None = None
 

@@ -23,6 +23,8 @@ MAX_KEEP_S = 3 * 86400.0
 SUSPECT_AFTER_CRASHES = 2
 DEAD_LETTER = "dead_letter"
 
+_KEPT_MOVES = 20
+
 
 class Status(StrEnum):
     QUEUED = "queued"
@@ -71,6 +73,10 @@ class JobState(msgspec.Struct, gc=False):
     # Attempts that have ended in a crash since the job's last output.
     crashes: int = 0
     deleted_at: float | None = None
+    # When its first token was made.
+    began_at: float | None = None
+    # Its latest starts and hand-backs: the time, what happened, and the worker.
+    moves: tuple[tuple[float, str, str], ...] = ()
 
     @property
     def id(self) -> str:
@@ -122,6 +128,15 @@ class JobState(msgspec.Struct, gc=False):
         """A prompt counts once, so what its choices share with each other is left out."""
         cached, n = [choice.cached_tokens for choice in self.choices], self.spec.n
         return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
+
+    def tokens_of(self, output: wire.Output) -> tuple[int, int]:
+        """The prompt and output tokens that were computed for one of its events."""
+        prompt = 0 if output.position else self.spec.prompt_lengths[output.choice // self.spec.n]
+        return prompt - output.cached_tokens, len(output.token_ids)
+
+    def has_just_begun(self, output: wire.Output) -> bool:
+        """Whether this, the last event folded, brought its first tokens."""
+        return not output.position and 0 < len(output.token_ids) == sum(self.positions)
 
     def texts(self) -> list[str]:
         parts: list[list[str]] = [[] for _ in self.choices]
@@ -187,6 +202,10 @@ def _from_owner(
 
 
 def _apply(job: JobState, event: Event, at: float) -> None:
+    if isinstance(event, wire.Started | wire.Released):
+        what = "started" if isinstance(event, wire.Started) else "released"
+        what = "crashed" if isinstance(event, wire.Released) and event.crashed else what
+        job.moves = (*job.moves, (at, what, event.worker))[-_KEPT_MOVES:]
     match event:
         case wire.Started():
             job.attempt, job.owner = event.attempt, event.worker
@@ -196,6 +215,9 @@ def _apply(job: JobState, event: Event, at: float) -> None:
         case wire.Output():
             choice = job.choices[event.choice]
             job.crashes = 0
+            if job.began_at is None and event.token_ids:
+                # A worker knows the broker's clock only roughly.
+                job.began_at = max(job.started_at or 0.0, min(event.began_at or at, at))
             choice.token_ids += event.token_ids
             choice.cached_tokens += event.cached_tokens
             choice.finish_reason, choice.stop_reason = event.finish_reason, event.stop_reason

@@ -44,7 +44,7 @@ class Job(BaseModel):
     eta_s: float | None = Field(
         default=None, description="An estimate of the wait until it starts."
     )
-    waiting_reason: str | None = Field(default=None, description="Set when no worker can run it.")
+    waiting_reason: str | None = Field(default=None, description="Set when no worker may start it.")
     result: dict[str, Any] | None = Field(description="The reply that `url` would have given.")
     usage: Usage | None
     error: JobError | None
@@ -62,32 +62,70 @@ class JobList(BaseModel):
     has_more: bool
 
 
+class Moment(BaseModel):
+    at: float
+    event: str = Field(description="accepted, started, first_token, released, crashed, or its end.")
+    worker: str | None = None
+
+
+class Timeline(BaseModel):
+    object: Literal["timeline"] = "timeline"
+    job: Job = Field(description="Without its result.")
+    now: float
+    why_waiting: str | None
+    moments: list[Moment]
+    prompt: str | None = None
+
+
 class LaneReport(BaseModel):
     depth: int
+    queued_tokens: int
     running: int
     oldest_wait_s: float
+    first_token_p50_s: float | None = Field(description="From acceptance, in the last minute.")
+    first_token_p95_s: float | None
     configured_share: float
     achieved_share: float | None = Field(description="Of the work done in the last minute.")
+    paused: bool
 
 
 class WorkerReport(BaseModel):
     id: str
     slots: int
     running: int
+    draining: bool
+    upstream: bool
+    kv_cache_usage: float | None
+    preemptions: int
 
 
 class ModelReport(BaseModel):
     model: str
     lanes: dict[Lane, LaneReport]
     workers: list[WorkerReport]
+    workers_needed: int = Field(description="To keep up, and meet the waiting jobs' deadlines.")
 
 
 class QueueReport(BaseModel):
     object: Literal["queue"] = "queue"
+    now: float
+    tenant: str = Field(description="The caller's.")
+    admin: bool
+    broker_up: bool = Field(description="If not, the rest may be out of date.")
     policy: str
     capacity: int
     models: list[ModelReport]
     ignored_priority_headers: int = Field(description="On this replica, since it started.")
+
+
+class LaneSwitch(BaseModel):
+    lane: Lane
+    paused: bool
+
+
+class Cancellations(BaseModel):
+    jobs: int
+    batches: int
 
 
 class ErrorDetail(BaseModel):

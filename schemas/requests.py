@@ -232,3 +232,18 @@ class JobRequest(Body):
     ttl_s: Seconds | None = Field(default=None, description="How long it may wait to start.")
     timeout_s: Seconds | None = Field(default=None, description="How long it may take in all.")
     metadata: Metadata | None = None
+
+
+class CancelRequest(Body):
+    # A misspelt field must not widen what is cancelled.
+    model_config = ConfigDict(extra="forbid")
+
+    tenant: str | None = None
+    lane: Annotated[Lane, Field(strict=False)] | None = None
+    model: str | None = None
+
+    @model_validator(mode="after")
+    def _check_scope(self) -> Self:
+        if self.tenant is None and self.lane is None:
+            raise invalid("tenant", "Give `tenant`, `lane` or both.")
+        return self

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 
 from .body import (
     ONLY_TEXT,
+    TEXT_OR_IMAGE,
     TEXT_OR_LIST,
     TEXT_OR_OBJECT,
     Body,
@@ -25,11 +26,22 @@ class TextPart(Body):
     text: str
 
 
+class InputImage(Body):
+    type: Literal["input_image"]
+    image_url: str | None = None
+    detail: _Label | None = None
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("<text>")] | Annotated[InputImage, Tag("<image>")], TEXT_OR_IMAGE
+]
+
+
 class MessageItem(Body):
     type: Literal["message"] = "message"
     id: _Label | None = None
     role: Literal["system", "developer", "user", "assistant"]
-    content: TextOrParts[TextPart]
+    content: TextOrParts[Part]
 
 
 class FunctionCallItem(Body):

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from .wire import Capacity, Heartbeat
+from .wire import Capacity, Heartbeat, Load
 
 HEARTBEAT_S = 1.0
 LEASE_S = 10.0
@@ -27,9 +27,12 @@ class Roster:
         self._last: dict[str, tuple[Heartbeat, float]] = {}
         self._now = 0.0
         self._listening_since = 0.0
+        self.is_told_to_drain = False
 
     def hear(self, beat: Heartbeat, at: float) -> None:
         self._last[beat.id] = (beat, at)
+        if beat.drain:
+            self.is_told_to_drain = beat.drain.get(self._own_id, self.is_told_to_drain)
         if beat.id == self._own_id:
             if at - self._now > _GAP_S:
                 self._listening_since = at
@@ -56,6 +59,9 @@ class Roster:
             and not beat.leaving
             and self._now - heard_at <= 3 * HEARTBEAT_S
         }
+
+    def load(self, worker: str) -> Load:
+        return self._last[worker][0].load
 
     def is_in_charge(self, model: str, subject: str) -> bool:
         """Whether a chore falls to this API replica. Around a death, two may think so."""

@@ -89,6 +89,10 @@ class Ticket(_Wire, frozen=True):
     n: int = 1
     shape: Shape = Shape()
     cache_salt: str | None = None
+    # For an upstream: what `sampling.grammar` was made from, as in `structured_outputs`.
+    constraint: dict[str, Any] | None = None
+    # With images: the fields from which an upstream builds the prompt. `prompts` has only the text.
+    chat: dict[str, Any] | None = None
 
 
 class TicketHeader(_Wire, frozen=True):
@@ -160,6 +164,8 @@ class Accepted(_Event, frozen=True, tag="accepted"):
     row: Row | None = None
     # The kind of webhook that its ending calls for.
     notify: Literal["job", "response"] | None = None
+    has_images: bool = False
+    traceparent: str | None = None
 
     @property
     def flow(self) -> Flow:
@@ -206,8 +212,10 @@ class Output(_Attempt, frozen=True, tag="output"):
     scores: Scores | None = None
     # For each token of the prompt but the first. They come with the output at position 0.
     prompt_scores: Scores | None = None
-    # How much of the prompt came from the prefix cache. Also at position 0.
+    # How much more of the prompt is known to have come from a prefix cache.
     cached_tokens: int = 0
+    # At position 0: when the first token was made, which can be well before it is published.
+    began_at: float | None = None
 
 
 class Released(_Attempt, frozen=True, tag="released"):
@@ -344,14 +352,27 @@ class Capacity(_Wire, frozen=True):
     slots: int
     kv_tokens: int
     max_model_len: int
+    upstream: bool = False
+    # It finishes the jobs that it has, and takes no more.
+    draining: bool = False
 
     def obstacle(self, job: Accepted) -> str | None:
         """Why this worker can never run the job, if there is a reason."""
+        if job.has_images and not self.upstream:
+            return "it has images, and no worker runs with --upstream"
         if part := self.fingerprint.mismatch(job.fingerprint):
             return f"the workers' {part} and the API's do not match"
         if max(job.prompt_lengths) >= self.max_model_len:
             return f"the prompt does not fit the workers' context of {self.max_model_len} tokens"
         return None
+
+
+class Load(_Wire, frozen=True):
+    """What only a worker's engine knows."""
+
+    kv_usage: float | None = None
+    # Since the worker started.
+    preemptions: int = 0
 
 
 class Heartbeat(_Wire, frozen=True):
@@ -364,6 +385,16 @@ class Heartbeat(_Wire, frozen=True):
     leaving: bool = False
     # From API replicas: the models whose batches and webhooks they see to.
     fronts: tuple[str, ...] = ()
+    load: Load = Load()
+    # Sent once by an API replica: for each of these workers, whether it is to drain.
+    drain: dict[str, bool] | None = None
+
+
+class Pause(_Wire, frozen=True):
+    """In `control`, under a key for each lane."""
+
+    v: int
+    paused: bool
 
 
 class PolicyRecord(_Wire, frozen=True):

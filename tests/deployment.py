@@ -12,6 +12,11 @@ from devkit.processes import FAIRLANE, QUICK, Fairlane
 
 # A job that runs for longer than any test.
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
+TENANTS = {
+    "ops": {"keys": ["ops-key"], "admin": True},
+    "acme": {"keys": ["acme-key"]},
+    "capped": {"keys": ["capped-key"], "max_queued": 2},
+}
 
 
 class Deployment(ExitStack):
@@ -41,7 +46,10 @@ class Deployment(ExitStack):
         return process
 
     def api(self, *flags, role="api"):
-        return self.enter_context(Api(self.start(role, *flags).ready()))
+        return self.connect(self.start(role, *flags))
+
+    def connect(self, server):
+        return self.enter_context(Api(server.ready()))
 
     def worker(self, *flags):
         return self.start("worker", *flags).ready()
@@ -81,6 +89,14 @@ class Api(httpx.Client):
 
     def jobs(self, **filters):
         return self.get("/v1/jobs", params=filters).raise_for_status().json()["data"]
+
+    def start_batch(self, rows, body):
+        row = {"method": "POST", "url": "/v1/completions", "body": {"prompt": "Hello"} | body}
+        lines = "\n".join(json.dumps(row | {"custom_id": str(n)}) for n in range(rows))
+        file = self.openai.files.create(file=("in.jsonl", lines.encode()), purpose="batch")
+        return self.openai.batches.create(
+            input_file_id=file.id, endpoint=row["url"], completion_window="24h"
+        )
 
     def queue(self):
         return self.get("/v1/queue").raise_for_status().json()["models"][0]

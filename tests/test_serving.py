@@ -40,6 +40,7 @@ def blocker(api):
 
 def test_chat_streamed_equals_unstreamed(api):
     settings = {"model": "tiny", "messages": MESSAGES, "max_tokens": 40, "seed": 7, "top_p": 0.9}
+    api.openai.chat.completions.create(**settings)  # Both below find the prompt cached.
     raw = api.openai.chat.completions.with_raw_response.create(**settings)
     whole = raw.parse()
     *chunks, last = api.openai.chat.completions.create(
@@ -52,6 +53,25 @@ def test_chat_streamed_equals_unstreamed(api):
     assert whole.usage.completion_tokens == 40
     assert raw.headers["X-Job-Lane"] == "interactive"
     assert api.job({"id": raw.headers["X-Job-Id"]})["result"] == json.loads(raw.text)
+
+
+def test_cached_tokens_are_reported_on_every_route_within_a_salt(api):
+    def chat(salt, **settings):
+        reply = api.openai.chat.completions.create(
+            model="tiny",
+            messages=MESSAGES,
+            max_tokens=1,
+            extra_body={"cache_salt": salt},
+            **settings,
+        )
+        assert reply.usage.prompt_tokens == 31
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [chat("a", n=2), chat("b"), chat("a", n=2)] == [0, 0, 16]
+    response = api.openai.responses.create(
+        model="tiny", input="Hello", max_output_tokens=1, extra_body={"cache_salt": "b"}
+    )
+    assert response.usage.input_tokens_details.cached_tokens == 16
 
 
 def test_stop_strings_cut_the_text_streamed_or_not(api):

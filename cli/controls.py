@@ -1,0 +1,128 @@
+"""`fairlane status`, `lanes`, `workers` and `policy`."""
+
+import json
+import time
+from typing import IO, Any
+from urllib.parse import quote
+
+import click
+
+from ..schemas.lanes import Lane
+from .asking import Asker, asking, percent, print_table, say, seconds
+
+LANE = click.Choice([lane.value for lane in Lane])
+
+
+@click.command()
+@asking
+def status(ask: Asker) -> None:
+    """Show each lane's queue and share, and the workers."""
+    ask.show(ask("GET", "/v1/queue"), _print_status)
+
+
+def _print_status(queue: dict[str, Any]) -> None:
+    if not queue["broker_up"]:
+        say("The broker is not answering, so this may be out of date.")
+    for model in queue["models"]:
+        print_table(
+            f"{model['model']}, policy {queue['policy']}",
+            ["Lane", "Waiting", "Running", "Oldest wait", "First token", "Share", "Due"],
+            [
+                (
+                    f"{name} (paused)" if lane["paused"] else name,
+                    *(lane["depth"], lane["running"]),
+                    seconds(lane["oldest_wait_s"] or None),
+                    seconds(lane["first_token_p50_s"]),
+                    *(percent(lane["achieved_share"]), percent(lane["configured_share"])),
+                )
+                for name, lane in model["lanes"].items()
+            ],
+        )
+        print_table(
+            f"Workers: {len(model['workers'])} up, {model['workers_needed']} needed",
+            ["Worker", "State", "Jobs", "Slots", "KV cache"],
+            [
+                (w["id"], _state(w), w["running"], w["slots"], percent(w["kv_cache_usage"]))
+                for w in model["workers"]
+            ],
+        )
+
+
+def _state(worker: dict[str, Any]) -> str:
+    if worker["draining"]:
+        return "draining" if worker["running"] else "drained"
+    return "busy" if worker["running"] else "idle"
+
+
+@click.group()
+def lanes() -> None:
+    """Pause or resume a lane."""
+
+
+@lanes.command()
+@click.argument("lane", type=LANE)
+@asking
+def pause(ask: Asker, lane: str) -> None:
+    """Start no more jobs in a lane. They are still accepted, and can expire."""
+    ask.show(ask("POST", f"/admin/lanes/{lane}/pause"), lambda _: say(f"{lane} is paused"))
+
+
+@lanes.command("resume")
+@click.argument("lane", type=LANE)
+@asking
+def resume_lane(ask: Asker, lane: str) -> None:
+    """Start a paused lane's jobs again."""
+    ask.show(ask("POST", f"/admin/lanes/{lane}/resume"), lambda _: say(f"{lane} is running"))
+
+
+@click.group()
+def workers() -> None:
+    """Drain a worker, or put it back to work."""
+
+
+@workers.command()
+@click.argument("worker_id")
+@click.option("--wait", is_flag=True, help="Return only once it holds no job.")
+@asking
+def drain(ask: Asker, worker_id: str, wait: bool) -> None:
+    """Let a worker finish its jobs and take no more. It stays up."""
+    worker = ask("POST", f"/admin/workers/{quote(worker_id, '')}/drain")
+    while wait and worker["running"]:
+        time.sleep(1)
+        live = (each for model in ask("GET", "/v1/queue")["models"] for each in model["workers"])
+        worker = next((each for each in live if each["id"] == worker_id), worker | {"running": 0})
+    ask.show(worker, _print_worker)
+
+
+@workers.command("resume")
+@click.argument("worker_id")
+@asking
+def resume_worker(ask: Asker, worker_id: str) -> None:
+    """Let a drained worker take jobs again."""
+    ask.show(ask("POST", f"/admin/workers/{quote(worker_id, '')}/resume"), _print_worker)
+
+
+def _print_worker(worker: dict[str, Any]) -> None:
+    say(f"{worker['id']} is {_state(worker)}; jobs held: {worker['running']}")
+
+
+@click.group()
+def policy() -> None:
+    """Read or replace the policy."""
+
+
+@policy.command("show")
+@asking
+def show_policy(ask: Asker) -> None:
+    """Print the policy in force, as JSON that `policy set` takes."""
+    click.echo(json.dumps(ask("GET", "/admin/policy"), indent=1))
+
+
+@policy.command("set")
+@click.argument("file", type=click.File("rb"))
+@click.option("--allow-removing-keys", is_flag=True, help="Go from some tenants to none.")
+@asking
+def set_policy(ask: Asker, file: IO[bytes], allow_removing_keys: bool) -> None:
+    """Replace the whole policy with a TOML or JSON file, or - for standard input."""
+    query = {"allow_removing_keys": "true" if allow_removing_keys else None}
+    ask.show(ask("PUT", "/admin/policy", query, data=file.read()), lambda _: say("It is in force."))
