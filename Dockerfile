@@ -1,6 +1,6 @@
 FROM python:3.12-slim
 
-# The CPU kernels are compiled at start-up, for the machine that runs them.
+# The CPU kernels and Triton's launchers are compiled at start-up, for the machine that runs them.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
@@ -9,9 +9,9 @@ RUN apt-get update \
 COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt torch transformers
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -rf /src
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[otel,s3]' && rm -rf /src
 
-RUN useradd --create-home fairlane \
+RUN useradd --create-home --uid 1000 fairlane \
     && install -d -o fairlane /data /files /home/fairlane/.cache
 USER fairlane
 ENV FAIRLANE_DATA_DIR=/data

@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of processes. Without cached bytecode, each compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install test test-s3 lint kafka bench chaos
+.PHONY: serve install test test-s3 test-deploy lint kafka bench chaos
 
 serve: install
 	$(BIN)/fairlane serve
@@ -17,6 +17,11 @@ test: lint
 test-s3: .venv/.dev-installed
 	$(BIN)/pip install --quiet --constraint constraints.txt s3fs
 	$(BIN)/pytest tests/on_s3.py
+
+test-deploy:
+	kubectl kustomize deploy > /dev/null
+	promtool check rules deploy/monitoring/alerts.yml
+	promtool test rules deploy/monitoring/alerts.test.yml
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff format --check .

@@ -1,11 +1,11 @@
 # docker compose -f docker-compose.yml -f docker-compose.gpu.yml up
 services:
   worker:
-    command: [worker, --device, cuda]
+    command: [worker, --device, cuda, --data-parallel-size, "0"]
     deploy:
       resources:
         reservations:
           devices:
             - driver: nvidia
-              count: 1
+              count: all
               capabilities: [gpu]

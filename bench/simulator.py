@@ -19,6 +19,7 @@ from ..engine.scheduler import Scheduler
 from ..engine.sequence import Chunk
 from ..schemas import wire
 from ..schemas.backlog import Backlog
+from ..schemas.demand import Demand
 from ..schemas.errors import Refusal
 from ..schemas.fold import MAX_LIFE_S, JobState, Status, expiry, fold
 from ..schemas.lanes import TOP_PRIORITY, USUAL_PRIORITY, Lane
@@ -43,6 +44,7 @@ class Simulation:
         self.rules = scenario.policy.share_rules(self.now, 0)
         self.backlog = Backlog(self.rules)
         self._admission = Admission(self.backlog)
+        self._demand = Demand(self.backlog)
         self._rng = random.Random(scenario.seed)
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._serial = itertools.count()
@@ -50,16 +52,11 @@ class Simulation:
         # The flow under which a job is reported, which the interactive quota does not change.
         self.flow_of: dict[str, Flow] = {}
 
-        hardware = scenario.hardware
-        capacity = wire.Capacity(
-            "", _FINGERPRINT, hardware.slots, hardware.kv_tokens, hardware.kv_tokens
-        )
-        names = [f"worker-{self._rng.getrandbits(48):012x}" for _ in range(scenario.workers)]
         self.preference: dict[str, str | None] = {}
-        self.workers = [SimulatedWorker(self, name, capacity) for name in names]
-        for worker in self.workers:
-            worker.dispatcher.fleet.peers = {n: capacity for n in names if n != worker.name}
-            self.after(self._rng.random() * _TICK_S, worker.tick)
+        self.workers: list[SimulatedWorker] = []
+        self.busy_s = self.up_s = 0.0
+        for _ in range(scenario.workers):
+            self.add_worker()
         for traffic in scenario.traffic:
             self._expect(traffic)
         self._sweep()
@@ -67,12 +64,38 @@ class Simulation:
     def run(self, seconds: float) -> None:
         until = self.now + seconds
         while self._agenda and self._agenda[0][0] <= until:
-            self.now, _, action = heapq.heappop(self._agenda)
+            at, _, action = heapq.heappop(self._agenda)
+            self._advance(at)
             action()
-        self.now = until
+        self._advance(until)
 
     def after(self, delay_s: float, action: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (self.now + delay_s, next(self._serial), action))
+
+    def add_worker(self) -> None:
+        hardware = self.scenario.hardware
+        capacity = wire.Capacity(
+            "", _FINGERPRINT, hardware.slots, hardware.kv_tokens, hardware.kv_tokens
+        )
+        new = SimulatedWorker(self, f"worker-{self._rng.getrandbits(48):012x}", capacity)
+        for job in self.live.values():
+            new.dispatcher.observe(job, None)
+        for other in self.workers:
+            other.dispatcher.fleet.peers[new.name] = new.dispatcher.fleet.peers[other.name] = (
+                capacity
+            )
+        self.workers.append(new)
+        self.after(self._rng.random() * _TICK_S, new.tick)
+
+    def remove_worker(self) -> None:
+        gone = self.workers.pop()
+        gone.hand_back()
+        for other in self.workers:
+            del other.dispatcher.fleet.peers[gone.name]
+
+    def workers_needed(self) -> int:
+        running = (len(self.live) - len(self.backlog)) / self.scenario.hardware.slots
+        return self._demand.workers_needed(self.now, min(running, len(self.workers)), (), ())
 
     def publish(self, events: list[wire.Event]) -> None:
         if events and not self._unread:
@@ -112,6 +135,10 @@ class Simulation:
         self.publish([wire.Shed(seat.displaces.id), spec] if seat.displaces else [spec])
         return job_id
 
+    def _advance(self, to: float) -> None:
+        self.up_s += (to - self.now) * len(self.workers)
+        self.now = to
+
     def _expect(self, traffic: Traffic) -> None:
         delay_s = self._rng.expovariate(traffic.jobs_per_s)
         if self.now + delay_s < self.scenario.starts_at + self.scenario.duration_s:
@@ -128,6 +155,8 @@ class Simulation:
     def _sweep(self) -> None:
         self.rules = self.scenario.policy.share_rules(self.now, len(self.backlog))
         self.backlog.set_rules(self.rules)
+        self._demand.rules = self.rules
+        self._demand.tick(self.now, len(self.workers), ())
         self.publish([expiry(job) for job in self.live.values() if job.deadline < self.now])
         self.after(1.0, self._sweep)
 
@@ -155,6 +184,7 @@ class Simulation:
             self.backlog.add(job)
         else:
             self.backlog.discard(job.id)
+        self._demand.observe(job, event, self.now)
         self._admission.observe(job, event, self.scenario.policy)
         self.live[job.id] = job
         if job.ended:
@@ -185,7 +215,7 @@ class SimulatedWorker:
         self.dispatcher = Dispatcher(name, capacity)
         self.dispatcher.fleet = _AgreeingFleet(name, capacity, simulation.preference)
         self.scheduler = Scheduler(limits, hardware.step_s + hardware.token_s)
-        self.busy_s = 0.0
+        self._is_up = True
         self._world = simulation
         self._claimed: list[Holding] = []
         # For each running job: its claim, and how many of its tokens are published.
@@ -199,7 +229,15 @@ class SimulatedWorker:
         if job.id in self._running and job.owner != self.name:
             self._stop(job.id)
 
+    def hand_back(self) -> None:
+        self._is_up, self._step = False, []
+        events = [event for job_id in self._running for event in self._output(job_id)]
+        held = self.dispatcher.held.items()
+        self._world.publish([*events, *(wire.Released(n, h.attempt, self.name) for n, h in held)])
+
     def tick(self) -> None:
+        if not self._is_up:
+            return
         world, dispatcher = self._world, self.dispatcher
         dispatcher.set_rules(world.rules)
         dispatcher.settle(world.now)
@@ -260,7 +298,7 @@ class SimulatedWorker:
 
     def _share_ledger(self) -> None:
         self.scheduler.ledger = self.dispatcher.ledger.copy()
-        self.scheduler.queued = self.dispatcher.backlog.flows()
+        self.scheduler.queued = self.dispatcher.waiting_flows()
 
     def _stop(self, job_id: str) -> None:
         holding, _ = self._running.pop(job_id)
@@ -287,7 +325,7 @@ class SimulatedWorker:
         if chunks is not self._step:
             return
         world, dispatcher = self._world, self.dispatcher
-        self.busy_s += seconds
+        world.busy_s += seconds
         report = self.scheduler.record(chunks, [0] * len(chunks), seconds)
         for sequence_id, tokens in report.prefilled:
             self._charge(sequence_id, tokens, 0)

@@ -1,6 +1,7 @@
 """Benchmark results as tables for people."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from statistics import median
 from typing import Any
 
@@ -103,3 +104,14 @@ def duration(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.1f} s"
     return f"{seconds * 1000:.{1 if seconds < 0.1 else 0}f} ms"
+
+
+def scaling_table(samples: list[dict[str, int]]) -> Table:
+    """A row for each stretch in which the fleet kept its size."""
+    rows = []
+    for workers, stretch in groupby(samples, key=lambda each: each["workers"]):
+        at_s, needed, waiting = zip(
+            *((s["at_s"], s["needed"], s["waiting"]) for s in stretch), strict=True
+        )
+        rows.append((f"{at_s[0]} s", workers, spread(needed, ".0f"), max(waiting)))
+    return table("Scaling", ["From", "Workers", "Needed", "Most waiting"], rows)

@@ -65,7 +65,7 @@ def test_the_gap_between_backlogged_tenants_stays_bounded(seed):
 def test_idleness_banks_no_credit_and_unused_share_goes_to_the_others():
     simulation, rng = world(), random.Random(0)
     *_, alone = keep_backlogged(simulation, {BATCH: [100]}, 200, rng)
-    assert simulation.workers[0].busy_s > 0.98 * 200
+    assert simulation.busy_s > 0.98 * 200
     *_, both = keep_backlogged(simulation, {BATCH: [100], STANDARD: [100]}, 60, rng)
     assert both[STANDARD] / (both[BATCH] - alone[BATCH]) == pytest.approx(4, rel=0.2)
 
