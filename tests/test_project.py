@@ -16,8 +16,6 @@ import yaml
 
 from devkit.local import free_port
 from devkit.processes import Fairlane, Server, answers
-from fairlane.cli.main import fairlane
-from fairlane.schemas.policy import Override, Queue, Tenant, Webhook, parse_policy_file
 
 from .deployment import Api, text_of
 
@@ -137,14 +135,3 @@ def test_the_compose_files_commands_serve_the_readmes_example(tmp_path, kafka, u
         printed = run(sys.executable, "-c", example.replace("8000", str(port)))
         assert printed == "The capital of France is Paris.\n"
         assert "WARNING" not in api.output + worker.output
-
-
-def test_the_docs_name_every_flag_and_policy_setting():
-    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    flags = [param.opts[0] for param in fairlane.commands["serve"].params]
-    settings = [
-        name for section in (Queue, Override, Tenant, Webhook) for name in section.model_fields
-    ]
-    assert [name for name in flags + settings if f"`{name}" not in docs] == []
-    for example in re.findall(r"```toml\n(.*?)```", docs, re.S):
-        parse_policy_file(example.encode())

@@ -121,5 +121,5 @@ def test_a_grammar_with_a_dead_end_stops_only_its_own_job(engine):
     reports = []
     while engine.scheduler.sequences:
         reports += filter(None, [engine.step()])
-    assert [name.job for report in reports for name, _ in report.stuck] == ["stuck"]
+    assert [each.id.job for report in reports for each in report.failed] == ["stuck"]
     assert sum(token.id.job == "other" for report in reports for token in report.tokens) == 9
