@@ -12,7 +12,7 @@ serve: install
 install: .venv/.installed
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-s3: .venv/.dev-installed
 	$(BIN)/pip install --quiet --constraint constraints.txt s3fs

@@ -112,7 +112,7 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
             raise Refusal(404, "job_not_found", "That job is not a dead letter.")
         webhook = member.policy.tenants.get(found.job.spec.tenant, Tenant()).webhook
         owner = Caller(found.job.spec.tenant, Tenant(webhook=webhook), "")
-        return await announce(service, await service.retry(owner, found, key))
+        return await announce(service, await service.retry(owner, found, key), with_result=False)
 
 
 def _parse(data: bytes, content_type: str) -> Policy:

@@ -119,9 +119,9 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
         return await announce(service, await service.retry(caller, found, key))
 
 
-async def announce(service: Service, found: Found) -> Response:
+async def announce(service: Service, found: Found, with_result: bool = True) -> Response:
     headers = job_headers(found) | {"Location": f"/v1/jobs/{found.job.id}"}
-    return json_response(await _public(service, found), 202, headers)
+    return json_response(await _public(service, found, with_result), 202, headers)
 
 
 async def job_list(

@@ -139,6 +139,7 @@ class ModelQueue:
             self._measure(job, event, self.member.now())
         if isinstance(event, wire.Output):
             return
+        self.demand.track(job)
         if job.status is Status.QUEUED:
             self.backlog.add(job)
         else:

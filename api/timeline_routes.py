@@ -63,7 +63,7 @@ def _why(queue: ModelQueue, job: Job, now: float) -> str:
     running = ", ".join(f"{n} {each}" for each in Lane if (n := report.lanes[each].running))
     if not running:
         return "A worker is about to take it."
-    share = f"is due {lane.configured_share:.0%} of the work"
+    share = f"is entitled to {lane.configured_share:.0%} of the work"
     if lane.achieved_share is not None:
         share += f" and has had {lane.achieved_share:.0%} in the last minute"
     start = f" It should start in about {job.eta_s:.0f} s." if job.eta_s else ""

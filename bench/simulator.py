@@ -180,6 +180,7 @@ class Simulation:
                 worker.claim()
 
     def _record(self, job: JobState, event: wire.Event) -> None:
+        self._demand.track(job)
         if job.status is Status.QUEUED:
             self.backlog.add(job)
         else:

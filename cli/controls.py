@@ -26,7 +26,7 @@ def _print_status(queue: dict[str, Any]) -> None:
     for model in queue["models"]:
         print_table(
             f"{model['model']}, policy {queue['policy']}",
-            ["Lane", "Waiting", "Running", "Oldest wait", "First token", "Share", "Due"],
+            ["Lane", "Waiting", "Running", "Oldest wait", "First token", "Share", "Configured"],
             [
                 (
                     f"{name} (paused)" if lane["paused"] else name,

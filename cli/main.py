@@ -79,8 +79,12 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     if len(names) != len(common.model) or len(set(names)) != len(names):
         raise click.UsageError("each --model needs a --served-model-name of its own, or none does")
 
-    if worker and common.upstream and flags["data_parallel_size"] != 1:
-        raise click.UsageError("give each --upstream one worker, without --data-parallel-size")
+    if (
+        worker
+        and common.upstream
+        and (flags["data_parallel_size"], flags["quantization"]) != (1, "none")
+    ):
+        raise click.UsageError("--data-parallel-size and --quantization do not go with --upstream")
     set_up_logs(common.log_format, flags["log_level"])
 
     place = find_place(flags["data_parallel_size"], flags["device"]) if worker else Place()

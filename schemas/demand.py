@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
-from itertools import accumulate, chain
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
 
 from . import wire
 from .backlog import Backlog
 from .batches import BatchState
-from .fold import JobState
+from .fold import JobState, Status
 from .lanes import Lane
 from .share import ShareRules
 
@@ -21,6 +23,21 @@ _UTILIZATION = 0.8
 _SPEED_OVER_S, _SPEED_AFTER_S = 300.0, 15.0
 # A job that has waited this long shows that every worker is full.
 _FULL_AFTER_S = 1.0
+# Waiting jobs are summed by when they are due, to this precision.
+_BUCKET_S = 10
+
+
+@dataclass(slots=True)
+class _Sum:
+    prompt_tokens: int = 0
+    choices: int = 0
+    max_tokens: int = 0
+
+    def add(self, spec: wire.Accepted, times: int = 1) -> Self:
+        self.prompt_tokens += times * spec.prompt_tokens
+        self.choices += times * spec.choices
+        self.max_tokens += times * spec.choices * spec.max_tokens
+        return self
 
 
 class Demand:
@@ -33,9 +50,10 @@ class Demand:
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self.rules = ShareRules()
-        # For each lane, the mean tokens of recent jobs.
+        # For each lane, the mean output of recent jobs.
         self._output = dict.fromkeys(Lane, 256.0)
         self._row_work = 0.0
+        self._waiting: dict[tuple[Lane, int], _Sum] = defaultdict(_Sum)
         # By the second in which it arrived.
         self._started: deque[list[float]] = deque(maxlen=int(_WINDOW_S) + 1)
         self._done = 0.0
@@ -48,7 +66,16 @@ class Demand:
         is_known = self._full_worker_s >= _SPEED_AFTER_S and self._full_work > 0
         return self._full_work / self._full_worker_s if is_known else None
 
+    def track(self, job: JobState) -> None:
+        """Call for each change of status, before the backlog takes it in."""
+        if change := (job.status is Status.QUEUED) - (job.id in self._backlog):
+            due_at = (job.created_at + min(job.start_by, job.finish_by)) / 2
+            key = (job.spec.lane, int(due_at // _BUCKET_S))
+            if not self._waiting[key].add(job.spec, change).choices:
+                del self._waiting[key]
+
     def observe(self, job: JobState, event: wire.Event | None, now: float) -> None:
+        """For what is happening now, not for history that is being read again."""
         spec = job.spec
         if isinstance(event, wire.Output):
             self._done += self.rules.work(*job.tokens_of(event))
@@ -56,13 +83,13 @@ class Demand:
             if now - job.created_at <= _WINDOW_S:
                 if not self._started or now - self._started[-1][0] >= 1:
                     self._started.append([now, 0.0])
-                self._started[-1][1] += self._expected(job)
+                self._started[-1][1] += self._work(spec.lane, _Sum().add(spec))
         elif isinstance(event, wire.Completed):
             mean = sum(event.positions) / spec.choices
             self._output[spec.lane] += 0.05 * (mean - self._output[spec.lane])
         elif isinstance(event, wire.Accepted) and spec.row:
             weight = 0.05 if self._row_work else 1.0
-            self._row_work += weight * (self._expected(job) - self._row_work)
+            self._row_work += weight * (self._work(spec.lane, _Sum().add(spec)) - self._row_work)
 
     def tick(self, now: float, workers: int, paused: Collection[Lane]) -> None:
         """For calling about once a second or more."""
@@ -78,29 +105,23 @@ class Demand:
         self, now: float, running: float, batches: Iterable[BatchState], paused: Collection[Lane]
     ) -> int:
         """`running` is how many workers the running jobs fill."""
-        rows = () if Lane.BATCH in paused else batches
-        due: dict[float, float] = defaultdict(float)
-        for since, until, work in chain(
-            (
-                (j.created_at, j.deadline, self._expected(j))
-                for j in self._backlog
-                if j.spec.lane not in paused
-            ),
-            ((b.created_at, b.expires_at, (b.total - b.fed) * self._row_work) for b in rows),
-        ):
-            due[max(_WINDOW_S, round((since + until) / 2 - now))] += work
-        times = sorted(due)
-        totals = accumulate(due[each] for each in times)
-        to_clear = max(
-            (work / left_s for work, left_s in zip(totals, times, strict=True)), default=0
-        )
+        due = [
+            (bucket * _BUCKET_S, self._work(lane, each))
+            for (lane, bucket), each in self._waiting.items()
+            if lane not in paused
+        ]
+        for batch in () if Lane.BATCH in paused else batches:
+            due_at = (batch.created_at + batch.expires_at) / 2
+            due.append((due_at, (batch.total - batch.fed) * self._row_work))
+        due.sort()
+        totals = zip(due, accumulate(work for _, work in due), strict=True)
+        to_clear = max((work / max(_WINDOW_S, at - now) for (at, _), work in totals), default=0)
         recent = sum(work for at, work in self._started if now - at <= _WINDOW_S) / _WINDOW_S
         if not (due or recent or running):
             return 0
         speed = self.worker_speed
         return max(1, math.ceil((recent / _UTILIZATION + to_clear) / speed if speed else running))
 
-    def _expected(self, job: JobState) -> float:
-        spec = job.spec
-        output = min(spec.max_tokens, self._output[spec.lane]) * spec.choices
-        return self.rules.work(spec.prompt_tokens, round(output))
+    def _work(self, lane: Lane, jobs: _Sum) -> float:
+        output = min(jobs.max_tokens, round(self._output[lane] * jobs.choices))
+        return self.rules.work(jobs.prompt_tokens, output)

@@ -13,6 +13,8 @@ from .deployment import Deployment
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ["TRITON_INTERPRET"] = "1"
+# Tests share the cores, where a thread that spins as it waits holds up the one that it waits for.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 # The parts of devkit that use `..` are imported as `fairlane.devkit`.
 fairlane.__path__.append(str(Path(__file__).parent.parent))
 

@@ -34,7 +34,9 @@ def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, s
             (request,) = run.begin(ticket, tokenizer, 1000)
             assert request.generated == tokens[: len(request.generated)]
             for at in range(len(request.generated), len(tokens))[:tokens_per_attempt]:
-                run.take(Token(request.id, tokens[at], "length" if at == len(tokens) - 1 else None))
+                run.take(
+                    Token(request.id, tokens[at], "length" if at == len(tokens) - 1 else None), 0.0
+                )
             for event in run.drain(1):
                 assert fold(job, event, 1)
         return reply(Source(job, model))

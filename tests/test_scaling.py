@@ -36,7 +36,7 @@ def demand_at_speed(work_per_s):
         demand.tick(now, 1, ())
     backlog.discard("old")
     assert demand.worker_speed == pytest.approx(work_per_s)
-    return demand, backlog
+    return demand
 
 
 @pytest.mark.parametrize(
@@ -51,14 +51,14 @@ def demand_at_speed(work_per_s):
     ],
 )
 def test_waiting_work_is_spread_over_half_its_ttl(ttls, paused, needed):
-    demand, backlog = demand_at_speed(10)
+    demand = demand_at_speed(10)
     for n, ttl_s in enumerate(ttls):
-        backlog.add(queued(str(n), ttl_s=ttl_s, timeout_s=1e6, prompt_lengths=(29_000,)))
+        demand.track(queued(str(n), ttl_s=ttl_s, timeout_s=1e6, prompt_lengths=(29_000,)))
     assert demand.workers_needed(0, 0, (), paused) == needed
 
 
 def test_rows_that_a_batch_has_yet_to_queue_count_too():
-    demand, _ = demand_at_speed(10)
+    demand = demand_at_speed(10)
     row = queued("row", 10, row=wire.Row("b", 0, "", 0.0))
     demand.observe(row, row.spec, 0)
     spec = wire.BatchCreated("b", "a", wire.Route.CHAT, "f", "1h", 3600, 3600, 0)

@@ -221,7 +221,9 @@ def test_many_concurrent_streams_each_get_their_own_text(api):
 
 def test_a_ticket_too_large_for_a_record_goes_through_the_file_store(api):
     job = api.submit({"prompt": [[40_000] * 800] * 128, "max_tokens": 1})
-    assert api.outcome(job)["usage"] == {
+    usage = api.outcome(job)["usage"]
+    assert usage.pop("prompt_tokens_details")["cached_tokens"] > 0
+    assert usage == {
         "prompt_tokens": 102_400,
         "completion_tokens": 128,
         "total_tokens": 102_528,

@@ -48,7 +48,7 @@ export function duration(seconds) {
   if (seconds === null) return "–";
   if (seconds >= 7200) return `${(seconds / 3600).toFixed(1)} h`;
   if (seconds >= 120) return `${Math.round(seconds / 60)} min`;
-  return seconds >= 1 ? `${seconds.toFixed(1)} s` : `${Math.round(Math.max(0, seconds) * 1000)} ms`;
+  return seconds >= 1 ? `${seconds.toFixed(seconds < 10 ? 1 : 0)} s` : `${Math.round(Math.max(0, seconds) * 1000)} ms`;
 }
 
 export const percent = (part) => (part === null ? "–" : `${Math.round(100 * part)}%`);

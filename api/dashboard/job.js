@@ -55,7 +55,9 @@ async function follow(job) {
         if (name !== "delta" || data.index) continue;
         if (!text.parentNode) box.replaceChildren(text);
         const calls = (data.tool_calls ?? []).map(({ function: f }) => (f.name ?? "") + f.arguments);
+        const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
         text.appendData(data.text + calls.join(""));
+        if (isAtEnd && job.isLive) box.scrollTop = box.scrollHeight;
       }
     } catch (error) {
       if (error.status < 500) return;

@@ -15,7 +15,7 @@ function tell(id, message) {
 }
 
 function jobsPath() {
-  const query = new URLSearchParams({ limit: 20 });
+  const query = new URLSearchParams({ limit: 15 });
   for (const [name, value] of [["status", byId("status").value], ["lane", byId("lane").value], ["after", after]])
     if (value) query.set(name, value);
   return `${byId("scope").value}?${query}`;

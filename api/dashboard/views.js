@@ -3,21 +3,24 @@
 import { action, count, duration, make, meter, percent, table } from "./dom.js";
 
 export function model(report, isAdmin) {
-  const workers = report.workers.map((each) => [
-    each.id,
-    each.draining ? make("span.paused", each.running ? "draining" : "drained") : each.running ? "busy" : "idle",
-    `${each.running} of ${each.slots}`,
-    each.upstream ? "upstream" : percent(each.kv_cache_usage),
-    isAdmin && (each.draining
-      ? action("Resume", `/admin/workers/${each.id}/resume`)
-      : action("Drain", `/admin/workers/${each.id}/drain`, `Let ${each.id} take no more jobs?`)),
-  ]);
   return make("section",
     make("h2", report.model),
     make("div.lanes", Object.entries(report.lanes).map(([name, each]) => lane(name, each, isAdmin))),
     make("div.card",
-      make("h2", `Workers: ${workers.length} up, ${report.workers_needed} needed`),
-      table(["Worker", "State", "Jobs", "KV cache", ""], workers, "No worker is up, so jobs wait.")));
+      make("h2", `Workers: ${report.workers.length} up, ${report.workers_needed} needed`),
+      report.workers.map((each) => worker(each, isAdmin)),
+      report.workers.length ? null : make("p.quiet", "No worker is up, so jobs wait.")));
+}
+
+function worker({ id, draining, running, slots, upstream, kv_cache_usage }, isAdmin) {
+  return make("div.bar-of-controls.worker",
+    make("h3", id, draining && make("span.paused", running ? " (draining)" : " (drained)")),
+    make("span.quiet",
+      `jobs ${running} · slots ${slots} · `,
+      upstream ? "upstream" : `KV cache ${percent(kv_cache_usage ?? 0)}`),
+    isAdmin && (draining
+      ? action("Resume", `/admin/workers/${id}/resume`)
+      : action("Drain", `/admin/workers/${id}/drain`, `Let ${id} take no more jobs?`)));
 }
 
 function lane(name, report, isAdmin) {
@@ -36,7 +39,7 @@ function lane(name, report, isAdmin) {
       figure("First token", duration(report.first_token_p50_s))),
     meter(report.achieved_share, report.configured_share),
     make("div.quiet",
-      `Share ${percent(report.achieved_share ?? 0)}, due ${percent(report.configured_share)}`,
+      `Share ${percent(report.achieved_share ?? 0)}, configured ${percent(report.configured_share)}`,
       slowest !== null && ` · first token p95 ${duration(slowest)}`));
 }
 
@@ -74,7 +77,7 @@ export function story({ job, now, why_waiting, moments }, isOwn) {
   const rows = moments.map((each) => [each.event.replace("_", " "), duration(each.at - job.created_at), each.worker ?? ""]);
   return [
     make("div.bar-of-controls",
-      make("h2", job.id),
+      make("h3", job.id),
       job.finished_at === null ? action("Cancel", `${base}/cancel`) : retry && action("Retry", retry)),
     make("div.quiet",
       make(`span.${job.status}`, job.status),
