@@ -6,9 +6,13 @@ import pytest
 
 from fairlane.bench.scenario import Hardware, Scenario, Traffic
 from fairlane.bench.simulator import Simulation
+from fairlane.schemas import wire
+from fairlane.schemas.fold import fold
 from fairlane.schemas.lanes import Lane
 from fairlane.schemas.policy import parse_policy
 from fairlane.schemas.share import DEFAULT_WEIGHTS, Flow
+
+from .builders import queued
 
 CHAT, STANDARD, BATCH = (Flow(lane, "a") for lane in Lane)
 NO_EXPIRY = {"lanes": {"interactive": {"ttl_s": 80_000}, "standard": {"ttl_s": 80_000}}}
@@ -188,3 +192,22 @@ def test_a_displaced_job_moves_to_a_worker_with_room():
     simulation.run(6)
     assert simulation.live[long_id].attempt == 2
     assert [len(worker.scheduler.sequences) for worker in simulation.workers] == [1, 1]
+
+
+def test_a_paused_lane_banks_no_credit():
+    simulation, rng = world(), random.Random(0)
+    dispatcher, shapes = simulation.workers[0].dispatcher, {BATCH: [100], STANDARD: [100]}
+    dispatcher.paused = frozenset([Lane.STANDARD])
+    *_, paused = keep_backlogged(simulation, shapes, 100, rng)
+    dispatcher.paused = frozenset()
+    *_, both = keep_backlogged(simulation, shapes, 60, rng)
+    assert paused[STANDARD] == 0
+    assert both[STANDARD] / (both[BATCH] - paused[BATCH]) == pytest.approx(4, rel=0.2)
+
+
+def test_cached_tokens_cost_no_share_on_any_worker():
+    dispatcher, job = world().workers[0].dispatcher, queued(prompt_lengths=(100,))
+    started = wire.Started("job", 1, "peer")
+    for event in (started, wire.Output("job", 1, "peer", 0, 0, [5], "", cached_tokens=96)):
+        dispatcher.observe(fold(job, event, 1.0), event)
+    assert dispatcher.ledger.flow_lead == {STANDARD: 4 + 2}

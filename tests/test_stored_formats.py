@@ -42,7 +42,7 @@ def grown(value):
 
 @pytest.mark.parametrize("change", [lambda record: record, grown], ids=["as stored", "grown"])
 def test_every_record_decodes_whole(change):
-    for kind in (wire.Ticket, wire.TicketHeader, wire.Heartbeat, wire.PolicyRecord):
+    for kind in (wire.Ticket, wire.TicketHeader, wire.Heartbeat, wire.Pause, wire.PolicyRecord):
         for record in RECORDS[kind.__name__]:
             decoded = wire.decode(json.dumps(change(record)).encode(), kind)
             assert holds(json.loads(wire.encode(decoded)), record)

@@ -17,24 +17,15 @@ from .queueing import first_token, job_rate, races, streams, takeover
 from .rig import MODEL, RESULTS, Rig, console
 from .sharing import mixed, policy_cost, shares
 from .speed import lengths, prefix, quality, throughput
-from .upstream import upstream
+from .upstream import upstream, upstream_mixed
 
-_OF_THE_MODEL = (
-    throughput,
-    lengths,
-    prefix,
-    quality,
-    mixed,
-    policy_cost,
-    shares,
-    batch_rate,
-    upstream,
-)
+_OF_THE_MODEL = (throughput, lengths, prefix, quality, mixed, policy_cost, shares, batch_rate)
+_OF_AN_UPSTREAM = (upstream, upstream_mixed)
 _OF_THE_QUEUE = (first_token, job_rate, streams, races, takeover, history, fold_rate, batch_size)
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (*_OF_THE_MODEL, *_OF_THE_QUEUE)}
+    parts = {part.__name__: part for part in (*_OF_THE_MODEL, *_OF_AN_UPSTREAM, *_OF_THE_QUEUE)}
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"error: no part named {min(unknown)}; there are {', '.join(parts)}")
     RESULTS.mkdir(exist_ok=True)

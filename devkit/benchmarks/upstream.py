@@ -1,5 +1,7 @@
 """Fairlane in front of llama-server, beside that same server with nothing in front."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ...bench import workloads
@@ -8,31 +10,39 @@ from ...bench.tables import mixed_table, ratios, spread, table
 from .llama import QUICKEST, LlamaServer
 from .rig import ROUNDS, Rig, console
 
-_MIN_CHATS = 10
 
-
-async def upstream(rig: Rig) -> dict[str, Any]:
+@contextmanager
+def _both(rig: Rig) -> Iterator[dict[str, str]]:
+    """They share the server's prompt cache, so clients take no seed."""
     with (
         LlamaServer(rig.model, QUICKEST, rig.folder) as llama,
         rig.fairlane(flags=["--upstream", llama.url]) as (api, _),
     ):
-        urls = {"Fairlane in front": api.url, "llama-server alone": llama.url}
-        rates: dict[str, list[float]] = {name: [] for name in urls}
-        async with connect(api.url) as client:
-            await workloads.burst(client, workloads.BURST_REQUESTS)
-        # With prompts of its own each time, since both share the server's prompt cache.
-        for index in range(ROUNDS):
+        yield {"Fairlane in front": api.url, "llama-server alone": llama.url}
+
+
+async def upstream(rig: Rig) -> dict[str, Any]:
+    """Workload W, after a round that does not count."""
+    rates: dict[str, list[float]] = {}
+    with _both(rig) as urls:
+        for index in range(ROUNDS + 1):
             for name in sorted(urls, reverse=bool(index % 2)):
                 async with connect(urls[name]) as client:
-                    rates[name].append(await workloads.burst(client, workloads.BURST_REQUESTS))
-        row = (*map(spread, rates.values()), spread(ratios(*rates.values()), ".2f"))
-        console.print(table("W, output tokens/s", [*rates, "Ratio"], [row]))
+                    rate = await workloads.burst(client, workloads.BURST_REQUESTS)
+                rates.setdefault(name, []).extend([rate] if index else [])
+    row = (*map(spread, rates.values()), spread(ratios(*rates.values()), ".2f"))
+    console.print(table("W, output tokens/s", [*rates, "Ratio"], [row]))
+    return rates
 
-        runs = {name: workloads.Mixed() for name in urls}
-        for name, least in zip(urls, (_MIN_CHATS, 1), strict=True):
-            async with connect(urls[name]) as client:
-                while len(runs[name].loaded) < least:
-                    await runs[name].round(client)
-    results = {name: run.summary() for name, run in runs.items()}
+
+async def upstream_mixed(rig: Rig) -> dict[str, Any]:
+    """One round each, since a chat waits so long on the bare server."""
+    results = {}
+    with _both(rig) as urls:
+        for name, url in urls.items():
+            async with connect(url) as client:
+                await workloads.burst(client, 8)
+                await (run := workloads.Mixed()).round(client)
+            results[name] = run.summary()
     console.print(mixed_table(results))
-    return {"W": rates, "Mixed": results}
+    return results

@@ -137,7 +137,8 @@ def _settings(kind: Kind, request: Request, generated: int) -> Json:
         "max_tokens": sampling.max_tokens - generated,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
-        "top_k": sampling.top_k or -1,
+        # Even when greedy, llama.cpp would weigh the whole vocabulary.
+        "top_k": (sampling.top_k or -1) if sampling.temperature else 1,
         "min_p": sampling.min_p,
         "presence_penalty": sampling.presence_penalty,
         "frequency_penalty": sampling.frequency_penalty,
@@ -158,7 +159,8 @@ def _settings(kind: Kind, request: Request, generated: int) -> Json:
         "return_tokens_as_token_ids": sampling.logprobs is not None or None,
     }
     settings |= {name: value for name, value in optional.items() if value is not None}
-    return settings | (_constraint(kind, request.constraint) if request.constraint else {})
+    constraint = request.constraint or (sampling.grammar and {"grammar": sampling.grammar})
+    return settings | (_constraint(kind, constraint) if constraint else {})
 
 
 def _constraint(kind: Kind, constraint: dict[str, Any]) -> Json:

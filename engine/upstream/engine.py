@@ -72,7 +72,7 @@ class UpstreamEngine:
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
                     await self._has_news.wait()
-            if self._has_news.is_set():
+            if self._has_news.is_set() or self._report.tokens:
                 self._has_news.clear()
                 waiting = {c.request.standing.flow for c in self._calls.values() if not c.is_open}
                 report, self._report, silent_s = self._report, Report([], [], set()), 0
@@ -185,7 +185,9 @@ class UpstreamEngine:
             report.prefilled.append((token.id, len(call.request.prompt)))
         call.generated.append(token.token_id)
         report.tokens.append(token)
-        self._has_news.set()
+        # Other tokens wait for the next report, which comes within a second.
+        if call.request.watched or call.is_prefilling:
+            self._has_news.set()
         if call.is_prefilling:
             call.is_prefilling, call.errors, self._pauses[call.lane] = False, 0, 0
             self._deal()
