@@ -211,3 +211,7 @@ def test_free_slots_go_to_the_lanes_by_weight_and_a_refused_lane_holds_up_no_oth
     assert counts() == [16, 4]
     assert counts(discipline="priority") == [20, 0]
     assert counts(held_back=[Lane.STANDARD]) == [0, 20]
+
+
+def test_a_flood_of_chat_prompts_leaves_offline_work_its_turn():
+    assert "10.0" in dealt(calls_of(0, 9, prompt=400) + calls_of(10, 1), prefill=250)[1]

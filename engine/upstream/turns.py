@@ -41,7 +41,6 @@ def deal(
     running = [each for each in calls if each.is_open]
     slots, is_fcfs = limits.max_num_seqs, ledger.rules.discipline == "fcfs"
     shared = slots if is_fcfs else max(1, slots - math.ceil(slots * _RESERVE))
-    prefill = sum(_length(each) for each in running if each.is_prefilling)
     closing: list[Call] = []
     opening: list[Call] = []
     ahead = ledger.copy()
@@ -50,6 +49,7 @@ def deal(
         others = [each for each in running if each.lane is not Lane.INTERACTIVE]
         is_urgent = call.lane is Lane.INTERACTIVE
         # A server that is busy with many prompts keeps a chat waiting, slot or no slot.
+        prefill = sum(_length(e) for e in others if e.is_prefilling or e in opening)
         too_long = prefill and prefill + _length(call) > limits.max_num_batched_tokens
         is_full = len(running) >= slots or (not is_urgent and len(others) >= shared)
         victim = (
@@ -67,7 +67,6 @@ def deal(
         waiting.remove(call)
         running.append(call)
         opening.append(call)
-        prefill += _length(call)
         ahead.charge(call.request.standing.flow, _length(call), 1)
     return closing, opening
 
