@@ -12,6 +12,7 @@ serve: install
 install: .venv/.installed
 
 test: lint
+	$(BIN)/python -c 'from devkit.local import require; require("chromium", "chromium")'
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 test-s3: .venv/.dev-installed

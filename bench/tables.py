@@ -74,7 +74,7 @@ def _mixed_column(result: dict[str, Any]) -> list[str]:
 
 def simulation_table(report: dict[str, Any]) -> Table:
     title = (
-        f"Workers: {report['workers']}, {report['busy']:.1%} busy, "
+        f"Workers: {'up to ' * ('scaling' in report)}{report['workers']}, {report['busy']:.1%} busy, "
         f"{report['claims_lost']:.1%} of claims lost to races"
     )
     rows = [

@@ -105,7 +105,7 @@ class Demand:
         self, now: float, running: float, batches: Iterable[BatchState], paused: Collection[Lane]
     ) -> int:
         """`running` is how many workers the running jobs fill."""
-        due = [
+        due: list[tuple[float, float]] = [
             (bucket * _BUCKET_S, self._work(lane, each))
             for (lane, bucket), each in self._waiting.items()
             if lane not in paused

@@ -45,7 +45,7 @@ INLINE void score(const int count, const float *vectors, const Context *context,
         UNROLLED for (int each = 0; each < count; each++) left[each] = right[each] = (vec){0};
         for (int d = 0; d < size; d++) {
             __builtin_prefetch(context->keys + three + d * BLOCK, 0, 2);
-            if (PANEL > BLOCK) __builtin_prefetch(context->keys + four + d * BLOCK, 0, 2);
+            if ((int)PANEL > BLOCK) __builtin_prefetch(context->keys + four + d * BLOCK, 0, 2);
             const vec first = load(context->keys + one + d * BLOCK);
             const vec second = load(context->keys + two + d * BLOCK);
             UNROLLED for (int each = 0; each < count; each++) {
@@ -94,7 +94,7 @@ static float weigh(float *scores, int from, int to, int length) {
 /* Adds dimensions [d, d + PANEL) of the values from `from` to `to`, by weight, to `sums`. */
 INLINE void blend(const int count, const Context *context, const float *weights, int from, int to,
                   int end, int d, vec sums[TILE][2]) {
-    enum { RUN = PANEL < BLOCK ? PANEL : BLOCK };
+    enum { RUN = (int)PANEL < BLOCK ? PANEL : BLOCK };
     const int size = context->head_size;
     vec left[TILE], right[TILE];
     UNROLLED for (int each = 0; each < count; each++) left[each] = sums[each][0], right[each] = sums[each][1];
