@@ -73,8 +73,9 @@ def _mixed_column(result: dict[str, Any]) -> list[str]:
 
 
 def simulation_table(report: dict[str, Any]) -> Table:
+    most = "up to " if "scaling" in report else ""
     title = (
-        f"Workers: {'up to ' * ('scaling' in report)}{report['workers']}, {report['busy']:.1%} busy, "
+        f"Workers: {most}{report['workers']}, {report['busy']:.1%} busy, "
         f"{report['claims_lost']:.1%} of claims lost to races"
     )
     rows = [
