@@ -1,4 +1,5 @@
 import os
+import signal
 import uuid
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from .deployment import Deployment
 os.environ["TRITON_INTERPRET"] = "1"
 # Tests share the cores, where a thread that spins as it waits holds up the one that it waits for.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+# A shell's background job ignores Ctrl-C, and would pass that on to the processes under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # The parts of devkit that use `..` are imported as `fairlane.devkit`.
 fairlane.__path__.append(str(Path(__file__).parent.parent))
 
