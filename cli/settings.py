@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ import click
 from ..broker.topics import DEFAULT_PREFIX
 from ..schemas.roster import LEASE_S, MIN_LEASE_S
 from ..schemas.scores import MAX_LOGPROB_VALUES
+from ..schemas.validation import is_http_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
@@ -76,13 +76,12 @@ class _Matching(click.types.StringParamType):
 class _Url(click.types.StringParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         # The value is not repeated, since it may hold a password.
-        with suppress(ValueError):
-            parts = urlsplit(value)
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-                if "@" in parts.netloc or parts.query:
-                    self.fail("it must hold no password or query", param, ctx)
-                return value
-        return self.fail("it must be a URL such as http://127.0.0.1:8000", param, ctx)
+        if not is_http_url(value):
+            self.fail("it must be a URL such as http://127.0.0.1:8000", param, ctx)
+        parts = urlsplit(value)
+        if "@" in parts.netloc or parts.query:
+            self.fail("it must hold no password or query", param, ctx)
+        return value
 
 
 URL = _Url()

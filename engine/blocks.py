@@ -103,10 +103,9 @@ class BlockPool:
 
 def _key(sequence: Sequence, index: int) -> bytes:
     """The hash is cryptographic, or one tenant could forge a way into another's blocks."""
-    keys, request = sequence.block_keys, sequence.request
+    keys = sequence.block_keys
     if not keys:
-        owner = ascii((request.standing.flow.tenant, request.cache_salt))
-        keys.append(hashlib.sha256(owner.encode()).digest())
+        keys.append(sequence.request.cache_owner)
     for start in range((len(keys) - 1) * BLOCK_TOKENS, (index + 1) * BLOCK_TOKENS, BLOCK_TOKENS):
         tokens = array("I", sequence.token_ids[start : start + BLOCK_TOKENS])
         keys.append(hashlib.sha256(keys[-1] + tokens.tobytes()).digest())

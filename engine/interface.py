@@ -1,5 +1,6 @@
 """All that a worker knows of an engine: add, abort, and a stream of reports."""
 
+import hashlib
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -69,6 +70,11 @@ class Request:
     constraint: dict[str, Any] | None = None
     chat: dict[str, Any] | None = None
     traceparent: str | None = None
+
+    @property
+    def cache_owner(self) -> bytes:
+        """Equal for two requests exactly when they may share cached prompts."""
+        return hashlib.sha256(ascii((self.standing.flow.tenant, self.cache_salt)).encode()).digest()
 
 
 class Token(NamedTuple):

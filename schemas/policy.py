@@ -7,7 +7,6 @@ import tomllib
 from datetime import datetime, time
 from functools import cached_property
 from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import (
@@ -23,7 +22,7 @@ from pydantic import (
 from .fold import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
 from .lanes import Lane
 from .share import DEFAULT_WEIGHTS, Discipline, ShareRules
-from .validation import describe
+from .validation import describe, is_http_url
 
 # Whose jobs they are when the policy names no tenants.
 OPEN_TENANT = "default"
@@ -146,13 +145,9 @@ class Webhook(_Section):
     @field_validator("url")
     @classmethod
     def _is_http(cls, url: str) -> str:
-        try:
-            parts = urlsplit(url)
-            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-                return url
-        except ValueError:
-            pass
-        raise ValueError("it must be an http or https URL")
+        if not is_http_url(url):
+            raise ValueError("it must be an http or https URL")
+        return url
 
     @field_validator("secret")
     @classmethod

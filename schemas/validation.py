@@ -1,11 +1,20 @@
-"""Turns pydantic's errors into one sentence that names the field and never quotes its value."""
+"""Checks on input, and pydantic's errors as one sentence that never quotes a field's value."""
 
 import re
+from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
 # pydantic puts the name of a union's branch into the path. Field names never look like these.
 _NOT_A_FIELD = re.compile(r"<.*>|\[key\]")
+
+
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
 
 
 def describe(error: ValidationError, prefix: str = "") -> tuple[str | None, str]:

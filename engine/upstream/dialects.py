@@ -4,7 +4,6 @@ Fairlane's own tokenizer, template and stop strings stay in charge, so a reply h
 whatever runs it. Only a request with images goes as messages.
 """
 
-import hashlib
 import json
 import struct
 from collections.abc import Callable
@@ -131,7 +130,6 @@ def _settings(kind: Kind, request: Request, generated: int) -> Json:
     }
     if name := next((name for name, is_set in lacking.items() if is_set), None):
         raise Unsupported(name)
-    owner = ascii((request.standing.flow.tenant, request.cache_salt))
     # All are stated, since each server has defaults of its own.
     settings = {
         "max_tokens": sampling.max_tokens - generated,
@@ -146,7 +144,7 @@ def _settings(kind: Kind, request: Request, generated: int) -> Json:
         if kind == "llamacpp"
         else "repetition_penalty": sampling.repetition_penalty,
         "ignore_eos": not sampling.eos_token_ids,
-        "cache_salt": hashlib.sha256(owner.encode()).hexdigest(),
+        "cache_salt": request.cache_owner.hex(),
     }
     seed = sampling.seed + request.draw + 1000 * generated
     optional = {
