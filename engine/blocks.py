@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 
+from ..schemas.share import Flow
 from .sequence import Sequence
 
 BLOCK_TOKENS = 16
@@ -28,6 +29,8 @@ class BlockPool:
         # Cached and held by nobody, least recently used first.
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._holds = [0] * blocks
+        self._holds_by_flow: dict[Flow, Counter[int]] = {}
+        self._holders_by_flow: Counter[Flow] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
 
@@ -35,20 +38,23 @@ class BlockPool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    def held_by(self, flow: Flow) -> int:
+        """Its blocks, a shared one counted once, and a spare one for each sequence that has any."""
+        return len(self._holds_by_flow.get(flow, ())) + self._holders_by_flow[flow]
+
     @staticmethod
     def missing(sequence: Sequence) -> int:
         """A sequence holds room for all its tokens, so a prefill never runs dry halfway."""
         return blocks_for(len(sequence.token_ids)) - len(sequence.blocks)
 
     def grow(self, sequence: Sequence) -> None:
-        self.holders += not sequence.blocks
         for _ in range(self.missing(sequence)):
             if self._empty:
                 block = self._empty.pop()
             else:
                 block, _ = self._idle.popitem(last=False)
                 del self._block_of[self._key_of.pop(block)]
-            self._holds[block] = 1
+            self._hold(sequence, block)
             sequence.blocks.append(block)
 
     def reuse(self, sequence: Sequence) -> bytes | None:
@@ -60,11 +66,10 @@ class BlockPool:
             key = _key(sequence, index)
             if (block := self._block_of.get(key)) is None:
                 return key
-            self._holds[block] += 1
+            self._hold(sequence, block)
             self._idle.pop(block, None)
-            self.holders += not blocks
             if index < len(blocks):
-                self._let_go(blocks[index])
+                self._let_go(sequence, blocks[index])
             blocks[index : index + 1] = [block]
             sequence.computed = (index + 1) * BLOCK_TOKENS
         return None
@@ -82,16 +87,38 @@ class BlockPool:
         also_released.update(sequence.blocks)
         return sum(also_released[block] == self._holds[block] for block in sequence.blocks)
 
+    def frees_in_flow(self, sequence: Sequence, also_released: Counter[int]) -> int:
+        """Likewise, how many fewer its flow would hold."""
+        also_released.update(sequence.blocks)
+        holds = self._holds_by_flow[sequence.flow]
+        return sum(also_released[block] == holds[block] for block in sequence.blocks)
+
     def release(self, sequence: Sequence) -> None:
         """The sequence keeps its tokens. If it runs again, it computes what is no longer cached."""
-        self.holders -= bool(sequence.blocks)
         # The end goes first, since a block is of no use without those before it.
         for block in reversed(sequence.blocks):
-            self._let_go(block)
+            self._let_go(sequence, block)
+        if sequence.blocks:
+            self.holders -= 1
+            self._holders_by_flow[sequence.flow] -= 1
+            if not self._holders_by_flow[sequence.flow]:
+                del self._holders_by_flow[sequence.flow], self._holds_by_flow[sequence.flow]
         sequence.blocks = []
         sequence.computed = 0
 
-    def _let_go(self, block: int) -> None:
+    def _hold(self, sequence: Sequence, block: int) -> None:
+        if not sequence.blocks:
+            self.holders += 1
+            self._holders_by_flow[sequence.flow] += 1
+            self._holds_by_flow.setdefault(sequence.flow, Counter())
+        self._holds[block] += 1
+        self._holds_by_flow[sequence.flow][block] += 1
+
+    def _let_go(self, sequence: Sequence, block: int) -> None:
+        in_flow = self._holds_by_flow[sequence.flow]
+        in_flow[block] -= 1
+        if not in_flow[block]:
+            in_flow.pop(block)
         self._holds[block] -= 1
         if self._holds[block]:
             return

@@ -39,8 +39,8 @@ class EngineCore:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        # Another thread sets this when an urgent request arrives. A step that holds no urgent
-        # work is then dropped at the next layer, and planned again with the newcomer.
+        # Another thread sets this when a chat arrives. If the scheduler allows, the step is then
+        # dropped at the next layer, and planned again with the newcomer.
         self.interrupt = ctypes.c_int()
         self._flight: _Flight | None = None
         self._began = 0.0

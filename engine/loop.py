@@ -14,7 +14,6 @@ from logging.handlers import QueueHandler
 from typing import Any, BinaryIO, Protocol
 
 from ..schemas.errors import FatalError
-from ..schemas.lanes import Lane
 from .channel import HEADER_BYTES, Abort, Add, Command, OnTrial, SetShares, frame
 from .interface import EngineSettings, Report
 from .scheduler import Scheduler
@@ -88,7 +87,7 @@ def _listen(incoming: BinaryIO, commands: queue.SimpleQueue[Command], core: Core
         command = _receive(incoming)
         commands.put(command)
         if isinstance(command, Add) and any(
-            request.standing.flow.lane is Lane.INTERACTIVE for request in command.requests
+            map(core.scheduler.is_cause_to_interrupt, command.requests)
         ):
             core.interrupt.value = 1
 

@@ -1,9 +1,11 @@
 """Holds the sequences and their memory from step to step. Does no tensor work."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
+from ..schemas.lanes import Lane
 from ..schemas.share import Flow, Ledger
+from .allocator import Allocator
 from .blocks import BLOCK_TOKENS, BlockPool
 from .guide import Guide
 from .interface import Failure, Limits, Report, Request, SequenceId, Token
@@ -13,6 +15,9 @@ from .sequence import Chunk, Sequence
 
 # After running out of memory, steps grow again by an eighth for each run of this many good ones.
 _REGROW_AFTER_STEPS = 1000
+
+# After a new flow's chat has arrived, this many steps with chats in them run undisturbed.
+_CALM_STEPS = 2
 
 
 class Scheduler:
@@ -33,12 +38,11 @@ class Scheduler:
         self.queued: set[Flow] = set()
         self.evictions = self._reported = 0
         self._pacer = Pacer(solo_step_s)
-        self._admitting = True
-        # The keys of the blocks that the step being planned begins to compute.
-        self._under_way: set[bytes] = set()
         self._on_trial: list[Sequence] = []
         self._step_tokens = limits.max_num_batched_tokens
-        self._good_steps = 0
+        self._good_steps = self._steps = self._calm_until = 0
+        # The flows whose chats are in the step that was planned last. Another thread reads it.
+        self._chatting: frozenset[Flow] = frozenset()
 
     @property
     def on_trial(self) -> str | None:
@@ -50,6 +54,9 @@ class Scheduler:
         sequence = Sequence(request, guide)
         assert 0 < len(sequence.token_ids) < self.limits.max_model_len
         self.sequences[request.id] = sequence
+        sequence.served_at = self._steps
+        if self._chatting and self.is_cause_to_interrupt(request):
+            self._calm_until = self._steps + _CALM_STEPS
         if request.on_trial:
             self._on_trial.append(sequence)
 
@@ -68,14 +75,14 @@ class Scheduler:
             if (each.guide is None or each.guide.ready) and not self._awaits_last_token(each)
         ]
         while runnable:
-            self._admitting = True
-            self._under_way.clear()
-            if chunks := plan_step(runnable, self.ledger, budget, self._find_memory):
+            allocator = Allocator(self.sequences.values(), self.pool, self.ledger, self._evict)
+            if chunks := plan_step(runnable, self.ledger, budget, allocator):
+                self._chatting = frozenset(c.sequence.flow for c in chunks if c.sequence.urgent)
                 return chunks
             if any(map(self._awaits_last_token, self.sequences.values())):
                 break  # Its memory is about to come free.
             # Every holder needs one more block and none may take another's. The last gives way.
-            self._evict(self._holders_last_first()[0])
+            self._evict(allocator.last_holder())
         return []
 
     def shrink(self, chunks: list[Chunk]) -> int:
@@ -84,9 +91,17 @@ class Scheduler:
         return self._step_tokens
 
     def may_interrupt(self, chunks: list[Chunk]) -> bool:
-        """Whether this step should be dropped if an urgent request arrives while it runs."""
-        urgent = any(chunk.sequence.urgent for chunk in chunks)
-        return not urgent and self.ledger.rules.discipline != "fcfs"
+        """Whether this step should be dropped if there is cause while it runs."""
+        discipline = self.ledger.rules.discipline
+        if not any(chunk.sequence.urgent for chunk in chunks):
+            return discipline != "fcfs"
+        is_long = sum(chunk.tokens for chunk in chunks) > 2 * self._pacer.tokens
+        return discipline == "wfq" and is_long and self._steps >= self._calm_until
+
+    def is_cause_to_interrupt(self, request: Request) -> bool:
+        """A chat is, unless the step already serves its tenant's chats."""
+        flow = request.standing.flow
+        return flow.lane is Lane.INTERACTIVE and flow not in self._chatting
 
     def holds(self, chunk: Chunk) -> bool:
         """False if its sequence has ended since the chunk was planned."""
@@ -103,9 +118,14 @@ class Scheduler:
         satisfied = {chunk.sequence for chunk in chunks if chunk.samples}
         if satisfied:
             self._on_trial.clear()
-        unserved = {
-            each.request.standing.flow for each in self.sequences.values() if each not in satisfied
-        }
+        unserved = {each.flow for each in self.sequences.values() if each not in satisfied}
+        if caps := self.ledger.rules.max_running:
+            # A tenant at its cap is owed nothing, and so banks no credit.
+            counts = Counter(chunk.sequence.flow.tenant for chunk in chunks)
+            capped = {tenant for tenant, count in counts.items() if caps.get(tenant) == count}
+            unserved = {flow for flow in unserved if flow.tenant not in capped}
+            unserved.update(chunk.sequence.flow for chunk in chunks if not chunk.samples)
+        self._steps += 1
         report, row = Report([], [], unserved), 0
         for chunk in chunks:
             sequence, request = chunk.sequence, chunk.sequence.request
@@ -120,7 +140,7 @@ class Scheduler:
                 if unpaid := sequence.unpaid(chunk.tokens):
                     sequence.prefilled += unpaid
                     report.prefilled.append((request.id, unpaid))
-            sequence.computed = chunk.end
+            sequence.computed, sequence.served_at = chunk.end, self._steps
             self.pool.publish(sequence, chunk.start)
             self.ledger.charge(request.standing.flow, unpaid, chunk.samples)
             if chunk.samples:
@@ -151,6 +171,7 @@ class Scheduler:
                 report.failed.append(Failure(sequence.request.id, "grammar_failed", message))
             else:
                 report.tokens.append(self._fill_in(sequence, token_id))
+        self._chatting = frozenset()
         report.preemptions, self._reported = self.evictions - self._reported, self.evictions
         report.kv_usage = 1 - self.pool.free / self.pool.total
         self.ledger.settle(report.unserved | self.queued, seconds)
@@ -175,52 +196,7 @@ class Scheduler:
         self.abort(request.id)
         return Token(request.id, token_id, reason)
 
-    def _find_memory(self, sequence: Sequence, planned: Collection[Sequence]) -> bool:
-        newcomer = not sequence.blocks
-        if newcomer and not self._admitting:
-            return False
-        key = self.pool.reuse(sequence) if sequence.pending > 1 else None
-        # What another sequence is about to compute is worth waiting a step for.
-        if key not in self._under_way and self._grow(sequence, planned, newcomer):
-            if key:
-                self._under_way.add(key)
-            return True
-        if newcomer:
-            self.pool.release(sequence)
-        return False
-
-    def _grow(self, sequence: Sequence, planned: Collection[Sequence], newcomer: bool) -> bool:
-        pool = self.pool
-        missing = pool.missing(sequence)
-        if not missing:
-            return True
-        # A newcomer leaves each holder a block to grow into, or it would soon be evicted again.
-        spare = int(newcomer)
-        short = missing + spare * (pool.holders - bool(sequence.blocks)) - pool.free
-        victims: list[Sequence] = []
-        released: Counter[int] = Counter()
-        for other in self._holders_last_first() if short > 0 else ():
-            if other not in planned and self.ledger.outranks(
-                sequence.request.standing, other.request.standing
-            ):
-                victims.append(other)
-                short -= pool.frees(other, released) + spare
-                if short <= 0:
-                    break
-        if short > 0:
-            # Memory that comes free is kept for this one, not given to those behind it.
-            self._admitting = False
-            return False
-        for victim in victims:
-            self._evict(victim)
-        pool.grow(sequence)
-        return True
-
-    def _holders_last_first(self) -> list[Sequence]:
-        holders = [each for each in self.sequences.values() if each.blocks]
-        holders.sort(key=lambda each: (each.request.standing.priority, each.request.arrived_at))
-        return holders[::-1]
-
     def _evict(self, sequence: Sequence) -> None:
         self.pool.release(sequence)
+        sequence.note_eviction()
         self.evictions += 1

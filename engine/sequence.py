@@ -1,6 +1,7 @@
 """One choice of one job, as the engine holds it."""
 
 from ..schemas.lanes import Lane
+from ..schemas.parts import turn_tokens
 from .guide import Guide
 from .interface import Request
 
@@ -10,20 +11,26 @@ _SCORES_PER_STEP = 200_000
 
 class Sequence:
     __slots__ = (
+        "_admitted_at",
+        "_protected",
         "block_keys",
         "blocks",
         "computed",
+        "flow",
         "guide",
         "prefilled",
         "request",
+        "served_at",
         "token_ids",
         "urgent",
+        "was_cut_short",
     )
 
     def __init__(self, request: Request, guide: Guide | None = None) -> None:
         self.guide = guide
         self.request = request
-        self.urgent = request.standing.flow.lane is Lane.INTERACTIVE
+        self.flow = request.standing.flow
+        self.urgent = self.flow.lane is Lane.INTERACTIVE
         # While its value is still on the device, the last is -1 minus its row in that step.
         self.token_ids = request.prompt + request.generated
         # How many tokens have their keys and values in `blocks`.
@@ -32,6 +39,36 @@ class Sequence:
         self.block_keys: list[bytes] = []
         # How many prompt tokens have ever been computed, and so charged for, or found cached.
         self.prefilled = len(request.prompt) if request.generated else 0
+        # The number of the last step that held it.
+        self.served_at = 0
+        # It lost its memory before it had its turn.
+        self.was_cut_short = False
+        self._admitted_at = len(self.token_ids)
+        self._protected = False
+
+    @property
+    def run(self) -> int:
+        """How many tokens it has made since it was last given memory."""
+        return len(self.token_ids) - self._admitted_at
+
+    @property
+    def had_turn(self) -> bool:
+        return self.run >= turn_tokens(self._admitted_at)
+
+    @property
+    def is_protected(self) -> bool:
+        return self._protected and not self.had_turn
+
+    def protect(self) -> None:
+        """No other flow takes its memory for one turn from now."""
+        self._admitted_at, self._protected = len(self.token_ids), True
+
+    def end_turn(self) -> None:
+        self._protected = False
+
+    def note_eviction(self) -> None:
+        self.was_cut_short = not self.had_turn
+        self._admitted_at, self._protected = len(self.token_ids), False
 
     @property
     def pending(self) -> int:

@@ -176,6 +176,8 @@ class Tenant(_Section):
     max_lane: Lane = Lane.INTERACTIVE
     admin: _Flag = False
     max_queued: _Count | None = None
+    max_running: _Count | None = None
+    max_connections: _Count = 10_000
     requests_per_minute: _Count | None = None
     tokens_per_minute: _Count | None = None
     min_tokens_per_s: _Rate | None = None
@@ -222,6 +224,7 @@ class Policy(_Section):
             lane_weights=weights,
             tenant_weights={name: tenant.weight for name, tenant in tenants},
             min_tokens_per_s={n: t.min_tokens_per_s for n, t in tenants if t.min_tokens_per_s},
+            max_running={name: each.max_running for name, each in tenants if each.max_running},
             prompt_token_cost=self.queue.prompt_token_cost,
             output_token_cost=self.queue.output_token_cost,
             aging_s=self.queue.aging_s,
@@ -259,6 +262,10 @@ def parse_policy(settings: object) -> Policy:
 
 
 def parse_policy_file(data: bytes) -> Policy:
+    return parse_policy(read_toml(data))
+
+
+def read_toml(data: bytes) -> dict[str, Any]:
     """Read TOML as editors save it: with or without a byte order mark, in any line ending."""
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -266,7 +273,6 @@ def parse_policy_file(data: bytes) -> Policy:
         line = data[: error.start].count(b"\n") + 1
         raise InvalidPolicy(None, f"Line {line} is not UTF-8; save the file as UTF-8.") from None
     try:
-        settings = tomllib.loads(re.sub(r"\r+\n?", "\n", text))
+        return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
     except tomllib.TOMLDecodeError as error:
         raise InvalidPolicy(None, f"It is not valid TOML: {error}.") from None
-    return parse_policy(settings)

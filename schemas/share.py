@@ -46,6 +46,7 @@ class ShareRules:
     lane_weights: dict[Lane, float] = field(default_factory=DEFAULT_WEIGHTS.copy)
     tenant_weights: dict[str, float] = field(default_factory=dict)
     min_tokens_per_s: dict[str, float] = field(default_factory=dict)
+    max_running: dict[str, int] = field(default_factory=dict)
     prompt_token_cost: float = 1.0
     output_token_cost: float = 2.0
     aging_s: float = 60.0
@@ -104,8 +105,17 @@ class Ledger:
             self.flow_lead.get(flow, 0.0),
         )
 
+    def arrears(self, flow: Flow) -> float:
+        """The work that would bring a flow level with the best-served lane and neighbour."""
+        rules = self.rules
+        lane_gap = max(self.lane_lead.values(), default=0.0) - self.lane_lead.get(flow.lane, 0.0)
+        leads = (lead for other, lead in self.flow_lead.items() if other.lane is flow.lane)
+        flow_gap = max(leads, default=0.0) - self.flow_lead.get(flow, 0.0)
+        lane_weight, weight = rules.lane_weights[flow.lane], rules.tenant_weight(flow.tenant)
+        return lane_gap * lane_weight + flow_gap * weight
+
     def outranks(self, job: Standing, other: Standing) -> bool:
-        """Whether `job` may take the slot or the memory of `other`."""
+        """Whether `job` is the more urgent, so that `other` may have to give way to it."""
         if self.rules.discipline == "fcfs" or job.priority >= other.priority:
             return False
         if self.rules.discipline == "priority" or job.flow == other.flow:
