@@ -1,7 +1,9 @@
 """The jobs that wait, in the order in which each flow would give them up."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate, chain
 
 from sortedcontainers import SortedList
 
@@ -13,11 +15,34 @@ from .share import Flow, ShareRules
 Key = tuple[float, float, str]
 
 
+class _Depths:
+    """How many jobs each flow of one lane had waiting."""
+
+    def __init__(self, lengths: dict[Flow, int], rules: ShareRules) -> None:
+        self.lengths = lengths
+        pairs = [(length, rules.tenant_weight(flow.tenant)) for flow, length in lengths.items()]
+        pairs.sort(key=lambda pair: pair[0] / pair[1])
+        self._runs_dry_at = [length / weight for length, weight in pairs]
+        self._jobs = [0, *accumulate(length for length, _ in pairs)]
+        self._weights = [0.0, *accumulate(weight for _, weight in pairs)]
+        self.weight = self._weights[-1]
+
+    def leaving(self, per_weight: float) -> float:
+        """How many leave if each flow is served this many for each unit of its weight."""
+        dry = bisect_right(self._runs_dry_at, per_weight)
+        return self._jobs[dry] + per_weight * (self.weight - self._weights[dry])
+
+
 class Backlog:
     def __init__(self, rules: ShareRules) -> None:
         self._rules = rules
         self._jobs: dict[str, JobState] = {}
         self._flows: dict[Flow, SortedList] = {}
+        # For `position`: the first under `wfq`, and the second otherwise.
+        self._depths: dict[Lane, _Depths] | None = None
+        self._lanes: dict[Lane, SortedList] = {}
+        self._changes = 0
+        self._sort_lanes()
         # For each batch, its rows' turns by id. Rows have a cap of their own, so the counts that
         # follow leave them out.
         self.rows: dict[str, dict[str, float]] = {}
@@ -53,6 +78,9 @@ class Backlog:
                 flow: SortedList(self.key(self._jobs[key[-1]]) for key in keys)
                 for flow, keys in self._flows.items()
             }
+            self._sort_lanes()
+        if before.tenant_weights != rules.tenant_weights:
+            self._depths = None
 
     def add(self, job: JobState) -> None:
         if job.id in self._jobs:
@@ -61,6 +89,8 @@ class Backlog:
         if job.spec.flow not in self._flows:
             self._flows[job.spec.flow] = SortedList()
         self._flows[job.spec.flow].add(self.key(job))
+        if self._lanes:
+            self._lanes[job.spec.lane].add(self.key(job))
         self._count(job, 1)
 
     def discard(self, job_id: str) -> None:
@@ -69,6 +99,8 @@ class Backlog:
             return
         keys = self._flows[job.spec.flow]
         keys.remove(self.key(job))
+        if self._lanes:
+            self._lanes[job.spec.lane].remove(self.key(job))
         if not keys:
             del self._flows[job.spec.flow]
         self._count(job, -1)
@@ -85,28 +117,45 @@ class Backlog:
 
     def position(self, job: JobState) -> int:
         """An estimate of the job's place in line, from 1, that takes all jobs to be of one size."""
-        mine, key = job.spec.flow, self.key(job)
-        if self._rules.discipline == "wfq":
-            turns = self._flows[mine].bisect_left(key) + 1
-            ahead = turns - 1
-            for flow, keys in self._flows.items():
-                if flow != mine:
-                    ahead += min(len(keys), int(turns * self._share(flow) / self._share(mine)))
+        mine, key, rules = job.spec.flow, self.key(job), self._rules
+        if rules.discipline != "wfq":
+            ahead = 0
+            for lane, keys in self._lanes.items():
+                if rules.discipline == "fcfs" or lane is mine.lane:
+                    ahead += keys.bisect_left(key)
+                elif LANE_ORDER[lane] < LANE_ORDER[mine.lane]:
+                    ahead += len(keys)
             return ahead + 1
-        ahead = 0
-        for flow, keys in self._flows.items():
-            if self._rules.discipline == "fcfs" or flow.lane is mine.lane:
-                ahead += keys.bisect_left(key)
-            elif LANE_ORDER[flow.lane] < LANE_ORDER[mine.lane]:
-                ahead += len(keys)
-        return ahead + 1
+        turns, depths = self._flows[mine].bisect_left(key) + 1, self._current_depths()
+        own = depths[mine.lane]
+        own_weight = rules.tenant_weight(mine.tenant)
+        in_lane = own.weight + own_weight * (mine not in own.lengths)
+        # What each unit of a lane's weight is served while this flow has its turns.
+        served = turns / own_weight * in_lane / rules.lane_weights[mine.lane]
+        ahead = own.leaving(turns / own_weight) - min(turns, own.lengths.get(mine, 0))
+        for lane, each in depths.items():
+            if lane is not mine.lane and each.weight:
+                ahead += each.leaving(served * rules.lane_weights[lane] / each.weight)
+        return turns + int(round(ahead, 6))
 
-    def _share(self, flow: Flow) -> float:
-        weight = self._rules.tenant_weight
-        in_lane = sum(weight(other.tenant) for other in self._flows if other.lane is flow.lane)
-        return self._rules.lane_weights[flow.lane] * weight(flow.tenant) / in_lane
+    def _current_depths(self) -> dict[Lane, _Depths]:
+        """Worked out anew only after changes in proportion to the work, so a poll costs little."""
+        if self._depths is None or self._changes * 8 > len(self._flows):
+            lengths: dict[Lane, dict[Flow, int]] = {lane: {} for lane in Lane}
+            for flow, keys in self._flows.items():
+                lengths[flow.lane][flow] = len(keys)
+            self._depths = {lane: _Depths(each, self._rules) for lane, each in lengths.items()}
+            self._changes = 0
+        return self._depths
+
+    def _sort_lanes(self) -> None:
+        self._lanes = {
+            lane: SortedList(chain(*(keys for f, keys in self._flows.items() if f.lane is lane)))
+            for lane in (() if self._rules.discipline == "wfq" else Lane)
+        }
 
     def _count(self, job: JobState, step: int) -> None:
+        self._changes += 1
         if row := job.spec.row:
             turns = self.rows.setdefault(row.batch, {})
             if step > 0:
