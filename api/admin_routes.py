@@ -7,15 +7,20 @@ from fastapi.responses import PlainTextResponse
 
 from ..schemas.errors import Refusal
 from ..schemas.fold import DEAD_LETTER
-from ..schemas.policy import InvalidPolicy, Policy, Tenant, parse_policy, parse_policy_file
+from ..schemas.policy import InvalidPolicy, Policy, Tenant, parse_policy, read_toml
+from ..schemas.policy_secrets import refuse_variables
 from ..schemas.replies import Job, JobList, QueueReport
 from ..store.view_file import Selection
 from . import metrics
 from .auth import Caller
 from .incoming import Door, parse_json
+from .intake import require_current
 from .job_routes import IdempotencyKey, PageLimit, announce, job_list
 from .openapi import takes
 from .reports import describe_queue
+
+# A replica that is further behind the log than this is better sent no requests.
+_READY_LAG_S = 2.0
 
 
 def add_admin_routes(app: FastAPI, door: Door) -> None:
@@ -32,6 +37,7 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         """Jobs can be accepted. A worker need not be up."""
         door.require_ready()
         member.require_connection()
+        require_current(member, _READY_LAG_S)
         for each in service.queues.values():
             each.require_disk()
         return {"status": "ready"}
@@ -56,7 +62,13 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         """For Prometheus. Only an admin's key sees the usage of other tenants."""
         caller = door.caller(request)
         reports = [describe_queue(each, member.now()) for each in service.queues.values()]
-        replica = metrics.Replica(member.connected, member.policy.queue.capacity)
+        replica = metrics.Replica(
+            member.connected,
+            member.policy.queue.capacity,
+            member.lag.seconds,
+            not service.files.is_wrong,
+            door.visits.count,
+        )
         tenant = None if caller.settings.admin else caller.tenant
         return Response(
             service.metrics.exposition(reports, replica, tenant), media_type=metrics.CONTENT_TYPE
@@ -83,6 +95,7 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
                 raise InvalidPolicy("tenants", message)
         except InvalidPolicy as error:
             raise Refusal(400, "invalid_policy", str(error), param=error.key) from None
+        await member.catch_up_on_control()
         await member.set_policy(policy)
         for each in service.queues.values():
             each.tend()
@@ -118,6 +131,6 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
 def _parse(data: bytes, content_type: str) -> Policy:
     if not data.strip():
         raise InvalidPolicy(None, "The body is empty.")
-    if "json" in content_type or data.lstrip().startswith(b"{"):
-        return parse_policy(parse_json(data))
-    return parse_policy_file(data)
+    is_json = "json" in content_type or data.lstrip().startswith(b"{")
+    refuse_variables(settings := parse_json(data) if is_json else read_toml(data))
+    return parse_policy(settings)

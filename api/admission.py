@@ -36,13 +36,15 @@ class Admission:
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self._seats: dict[str, Seat] = {}
+        # For each seat, the job that is shed once that seat's job is known to be accepted.
+        self._doomed: dict[str, JobState] = {}
         self._passes: Counter[Lane] = Counter()
         self.drain = {lane: Meter() for lane in Lane}
 
     def observe(self, job: JobState, event: wire.Event | None, policy: Policy) -> None:
         lane, limits = job.spec.lane, policy.queue
         if isinstance(event, wire.Accepted):
-            self.vacate(job.id)
+            self._seats.pop(job.id, None)
         elif isinstance(event, wire.Started) and job.attempt == 1:
             self.drain[lane].add(job.started_at or 0.0, 0)
             if self._backlog.lane_depth.total() >= _level(limits.throttle_at, limits.capacity):
@@ -55,11 +57,24 @@ class Admission:
     def admit(
         self, job_id: str, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
     ) -> Seat:
-        """Raises `Refusal`. The caller must `vacate` if it does not write the job."""
-        limits = policy.queue
-        seats = self._seats.values()
-        doomed = [seat.displaces for seat in seats if seat.displaces]
-        doomed = [job for job in doomed if job.id in self._backlog]
+        """Raises `Refusal`. The caller must `vacate` once it has written the job, or has not."""
+        seat, takes_pass = self._decide(lane, tenant, tokens, policy, now)
+        self._passes[lane] -= takes_pass
+        self._seats[job_id] = seat
+        if seat.displaces:
+            self._doomed[job_id] = seat.displaces
+        return seat
+
+    def check(self, lane: Lane, tenant: str, policy: Policy, now: float) -> None:
+        """Raises `Refusal` if a job of any size would be refused."""
+        self._decide(lane, tenant, 0, policy, now)
+
+    def _decide(
+        self, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
+    ) -> tuple[Seat, bool]:
+        limits, seats = policy.queue, self._seats.values()
+        self._doomed = {key: job for key, job in self._doomed.items() if job.id in self._backlog}
+        doomed = self._doomed.values()
         depths = self._backlog.lane_depth + Counter(seat.lane for seat in seats)
         depths -= Counter(job.spec.lane for job in doomed)
         depth = depths.total()
@@ -78,7 +93,7 @@ class Admission:
             jobs = (queued_tokens + tokens - token_cap) * depth / max(1, queued_tokens)
             raise self._refusal(503, "queued_tokens", message, jobs, now)
 
-        victim = None
+        victim, takes_pass = None, False
         fullness = f"{depth} of {limits.capacity} places in the queue are taken"
         if depth >= limits.capacity:
             victim = self._victim({job.id for job in doomed}) if urgent else None
@@ -93,15 +108,15 @@ class Admission:
             if excess > 0 and not self._passes[lane]:
                 message = f"{fullness}, so {lane} jobs are admitted only as fast as they start."
                 raise self._refusal(429, "backpressure", message, 1, now, lane)
-            self._passes[lane] -= excess > 0
+            takes_pass = excess > 0
 
         if urgent and depths[lane] >= _level(limits.interactive_quota, limits.capacity):
             lane = Lane.STANDARD
-        seat = self._seats[job_id] = Seat(lane, tenant, tokens, victim)
-        return seat
+        return Seat(lane, tenant, tokens, victim), takes_pass
 
     def vacate(self, job_id: str) -> None:
         self._seats.pop(job_id, None)
+        self._doomed.pop(job_id, None)
 
     def drain_rate(self, now: float, lane: Lane | None = None) -> float:
         """Jobs a second that workers have lately been getting through."""

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..schemas.errors import BrokerUnavailable, Refusal, StartOver, invalid
+from ..schemas.errors import BrokerUnavailable, RecordTooLarge, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
 from .admin_routes import add_admin_routes
 from .batch_routes import add_batch_routes
@@ -23,6 +23,7 @@ from .outgoing import error_response
 from .response_routes import add_response_routes
 from .timeline_routes import add_timeline_routes
 from .token_routes import add_token_routes
+from .visits import VisitMiddleware
 
 
 def create_app(door: Door) -> FastAPI:
@@ -45,6 +46,7 @@ def create_app(door: Door) -> FastAPI:
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, StartOver, Exception):
         app.add_exception_handler(kind, _answer)
+    app.add_middleware(VisitMiddleware, door.visits)
     complete_document(app)
     return app
 
@@ -53,6 +55,8 @@ async def _answer(request: Request, error: Exception) -> Response:
     match error:
         case Refusal():
             return error_response(error)
+        case RecordTooLarge():
+            return error_response(error.refusal())
         case BrokerUnavailable():
             message = f"The broker is unavailable: {error}."
             return error_response(Refusal(503, "broker_unavailable", message, retry_after_s=2))

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..render.deferred import Writing, write
 from ..schemas import wire
-from ..schemas.batches import BatchState, row_id
-from ..schemas.errors import Refusal, invalid
+from ..schemas.batches import BatchState
+from ..schemas.errors import RecordTooLarge, Refusal, invalid
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import USUAL_PRIORITY, Lane
 from ..schemas.policy import Tenant
@@ -30,9 +30,10 @@ class BatchDesk:
         self._service = service
         self._queue = queue
 
-    async def submit(self, batch: BatchState, start: int, rows: list[StoredRow]) -> None:
+    async def submit(self, batch: BatchState, rows: dict[int, StoredRow]) -> None:
         service, orders = self._service, list[Order | Refusal]()
-        for row in rows:
+        rounds = {position: batch.next_round(position) for position in rows}
+        for row in rows.values():
             try:
                 orders.append(await self._order(batch, row))
             except Refusal as refusal:
@@ -42,15 +43,18 @@ class BatchDesk:
             await asyncio.sleep(0)
         turns = self._turns(batch)
 
-        async def event(position: int, row: StoredRow, order: Order | Refusal) -> wire.Event:
-            if isinstance(order, Refusal):
-                error = (order.status, order.code, order.message, order.param)
-                return wire.RowRefused(batch.id, position, row.custom_id, *error)
-            place = wire.Row(batch.id, position, row.custom_id, next(turns))
-            return await service.intake.ticket_for_row(order, place, batch.expires_at)
+        async def event(position: int, order: Order | Refusal) -> wire.Event:
+            name = rows[position].custom_id
+            if isinstance(order, Order):
+                place = wire.Row(batch.id, position, name, next(turns), rounds[position])
+                try:
+                    return await service.intake.ticket_for_row(order, place, batch.expires_at)
+                except RecordTooLarge as error:
+                    order = error.refusal()
+            problem = (order.status, order.code, order.message, order.param)
+            return wire.RowRefused(batch.id, position, name, *problem)
 
-        positions = range(start, start + len(rows))
-        events = await asyncio.gather(*map(event, positions, rows, orders))
+        events = await asyncio.gather(*map(event, rows, orders))
         await service.member.publish(self._queue.model.name, events)
 
     def succeeded(self, batch: BatchState, position: int) -> bool:
@@ -74,7 +78,7 @@ class BatchDesk:
             error = stop_error(batch.stop) if batch.stop else job.error
             line = result_line(batch.id, position, job.spec.row.custom_id, error=error)
             return write(line, after=b"\n")
-        outcome = {"status_code": status, "request_id": row_id(batch.id, position), "body": body}
+        outcome = {"status_code": status, "request_id": batch.job_id(position), "body": body}
         return write(result_line(batch.id, position, custom_id, response=outcome), after=b"\n")
 
     async def _reply(self, job: JobState) -> tuple[int, dict[str, Any]]:
@@ -88,7 +92,7 @@ class BatchDesk:
             return refusal.status, refusal.body()
 
     def _job(self, batch: BatchState, position: int) -> JobState | None:
-        return self._queue.view.get(row_id(batch.id, position))
+        return self._queue.view.get(batch.job_id(position))
 
     async def _order(self, batch: BatchState, row: StoredRow) -> Order:
         service, spec, data = self._service, batch.spec, bytes(row.body)
@@ -99,7 +103,7 @@ class BatchDesk:
             # A reply in a file is never streamed.
             return validate(REQUEST_TYPES[spec.url], parse_json(data) | {"stream": False})
 
-        body, name = await service.compute(len(data), parse), self._queue.model.name
+        body, name = await service.compute(spec.tenant, len(data), parse), self._queue.model.name
         body.model = body.model or name
         if service.queue_for(body.model) is not self._queue:
             raise invalid("model", f"A batch runs on one `model`, and this one's is {name}.")

@@ -21,7 +21,7 @@ from ..store.batch_files import BatchFiles, published_file_id
 from ..store.uploads import Upload
 from .auth import Caller
 from .batch_desk import BatchDesk
-from .file_routes import download, download_file, find_file, in_store
+from .file_routes import download, download_file, find_file, in_store, require_store
 from .incoming import Door, parse_json, validate
 from .job_routes import IdempotencyKey, PageLimit
 from .model_queue import ModelQueue
@@ -50,7 +50,9 @@ def add_batch_routes(app: FastAPI, door: Door) -> None:
     async def create_batch(request: Request, key: IdempotencyKey = None) -> Response:
         """Run a file of requests in the batch lane."""
         caller, data = door.caller(request), await door.body(request)
-        body = await service.compute(len(data), lambda: validate(BatchRequest, parse_json(data)))
+        body = await service.compute(
+            caller.tenant, len(data), lambda: validate(BatchRequest, parse_json(data))
+        )
         once = Idempotency.of(key, body.model_dump()) if key else None
         if found := _repeated(service, caller, once):
             return json_response(public(found))
@@ -131,6 +133,7 @@ def add_batch_routes(app: FastAPI, door: Door) -> None:
         """The lines of the output file or of the error file, so far."""
         tenant = door.caller(request).tenant
         queue, batch = await _find(service, tenant, batch_id)
+        require_store(service)
         if not batch.ended:
             return download(_so_far(service, queue, batch, kind))
         if not (id := published_file_id(batch, kind)):

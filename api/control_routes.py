@@ -15,12 +15,14 @@ from ..schemas.lanes import Lane
 from ..schemas.replies import Cancellations, Job, JobList, LaneSwitch, WorkerReport
 from ..schemas.requests import CancelRequest
 from ..store.view_file import age
+from .file_routes import in_store
 from .incoming import Door, parse_json, validate
 from .job_routes import PageLimit
 from .model_queue import Found
 from .openapi import takes
 from .outgoing import list_response
 from .reports import describe_job, describe_queue
+from .store_identity import STORE_KEY, require_no_rival
 
 logger = logging.getLogger("fairlane.api")
 
@@ -67,6 +69,16 @@ def add_control_routes(app: FastAPI, door: Door) -> None:
                 return next(each for each in workers if each.id == worker_id)
             await asyncio.sleep(0.1)
         raise Refusal(504, "worker_silent", "The worker has not confirmed it; it may yet do so.")
+
+    @app.post("/admin/files/adopt", tags=tags)
+    async def adopt_files(request: Request) -> dict[str, bool]:
+        """Make this replica's file store the deployment's, in place of one that is lost."""
+        await allow(request)
+        require_no_rival(member, service.files)
+        await in_store(service.files.mark)
+        await member.set_control(STORE_KEY, service.files.marker)
+        logger.warning("%s: adopt the file store of %s", door.caller(request).tenant, member.id)
+        return {"adopted": True}
 
     @app.post("/admin/cancel", openapi_extra=takes(CancelRequest, False), tags=tags)
     async def cancel_many(request: Request) -> Cancellations:

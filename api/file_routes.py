@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import IO, Annotated, Any, Literal, TypeVar
@@ -15,14 +14,13 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 from ..schemas.batches import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
 from ..schemas.errors import Refusal, invalid
 from ..store.batch_input import lines_of
-from ..store.files import chunks_of
+from ..store.files import WrongStore, chunks_of
 from ..store.text_files import UnreadableText
 from ..store.uploads import Upload, file_id
-from .incoming import Door
+from .incoming import Door, visit_of
 from .outgoing import json_response, list_response
 from .service import Service
-
-logger = logging.getLogger("fairlane.api")
+from .store_errors import store_refusal
 
 _Result = TypeVar("_Result")
 
@@ -47,13 +45,21 @@ _FORM = {
 }
 
 
+class _FormParser(MultiPartParser):
+    # An upload that stalls holds this much memory.
+    spool_max_size = 64 * 1024
+
+
 async def in_store(work: Callable[[], _Result]) -> _Result:
     try:
         return await asyncio.to_thread(work)
     except OSError as error:
-        logger.error("the file store failed: %s", error)
-        message = "The file store could not be read or written."
-        raise Refusal(503, "file_store_unavailable", message, retry_after_s=5) from None
+        raise store_refusal(error, "Files cannot be read or written") from None
+
+
+def require_store(service: Service) -> None:
+    if service.files.is_wrong:
+        raise store_refusal(WrongStore(), "Files cannot be read or written")
 
 
 async def find_file(service: Service, tenant: str, id: str, param: str | None = None) -> Upload:
@@ -81,7 +87,9 @@ def add_file_routes(app: FastAPI, door: Door) -> None:
     @app.post("/v1/files", openapi_extra={"requestBody": body}, tags=tags)
     async def upload_file(request: Request) -> Response:
         """Store a file of requests for a batch."""
-        caller, form = door.caller(request), await _form(request)
+        caller = door.caller(request)
+        require_store(service)
+        form = await _form(request)
         try:
             file, life_s = form.get("file"), _life_s(form)
             if not isinstance(file, UploadFile):
@@ -94,7 +102,7 @@ def add_file_routes(app: FastAPI, door: Door) -> None:
             if await in_store(lambda: uploads.stored_bytes(caller.tenant)) + size > room:
                 message = f"This tenant's files may take {room} bytes in all. Delete some."
                 raise Refusal(413, "storage_full", message, param="file")
-            if await asyncio.to_thread(_has_too_many_lines, file.file):
+            if await service.compute(caller.tenant, size, lambda: _has_too_many_lines(file.file)):
                 raise _too_large(f"The file has more than the limit of {MAX_ROWS} requests.")
             named = ((file.filename or "input.jsonl")[:255], "batch", life_s)
             content = (caller.tenant, file_id(time.time()), chunks_of(file.file))
@@ -149,13 +157,13 @@ async def _form(request: Request) -> FormData:
 
     async def bounded() -> AsyncGenerator[bytes]:
         size = 0
-        async for chunk in request.stream():
+        async for chunk in visit_of(request).chunks(on_disk=True):
             if (size := size + len(chunk)) > MAX_FILE_BYTES + _FORM_BYTES:
                 raise _too_large(_TOO_LARGE)
             yield chunk
 
     try:
-        return await MultiPartParser(headers, bounded(), max_files=1, max_fields=16).parse()
+        return await _FormParser(headers, bounded(), max_files=1, max_fields=16).parse()
     except (MultiPartException, ValueError, LookupError):
         raise invalid(None, "The body is not a valid form with one `file`.") from None
     except OSError:

@@ -1,22 +1,27 @@
 """What the routes that generate have in common: read the request, and wait for its job."""
 
 from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
 
 from fastapi import Request, Response
 
 from ..render.reading import Source
 from ..schemas.errors import Refusal
-from ..schemas.fold import MAX_LIFE_S, Status
+from ..schemas.fold import MAX_LIFE_S, MODEL_CHANGED, Status
+from ..schemas.requests import StreamOptions
 from ..schemas.wire import Route
-from .incoming import REQUEST_TYPES, Door, parse_json, request_id, validate
+from .auth import Caller
+from .incoming import REQUEST_TYPES, Door, parse_json, request_id, validate, visit_of
 from .model_queue import Found
 from .outgoing import EventStream, error_response, job_headers, json_response, until_disconnect
-from .service import Service, Submission
+from .service import Idempotency, Service, Submission
 
 _STATUS_OF = {
     "ttl_expired": 504,
     "timed_out": 504,
     "shed": 503,
+    "model_changed": 503,
+    "record_too_large": 413,
     "cancelled": 409,
     "grammar_failed": 400,
     "upstream_unsupported": 400,
@@ -26,25 +31,50 @@ _STATUS_OF = {
 }
 
 
-async def read_submission(door: Door, request: Request, url: Route) -> Submission:
-    caller, data = door.caller(request), await door.body(request)
+class Placed(NamedTuple):
+    """What a reply needs of its request. The body, which can be large, is not kept for the wait."""
+
+    found: Found
+    request_id: str | None
+    is_streamed: bool
+    stream_options: StreamOptions | None
+
+
+async def read_submission(
+    door: Door, request: Request, url: Route, caller: Caller, data: bytes
+) -> Submission:
     body = await door.service.compute(
-        len(data), lambda: validate(REQUEST_TYPES[url], parse_json(data))
+        caller.tenant, len(data), lambda: validate(REQUEST_TYPES[url], parse_json(data))
     )
     body.request_id = request_id(request) or body.request_id
     priority, traceparent = door.header_priority(request), request.headers.get("traceparent")
     return Submission(caller, url, body, len(data), priority, traceparent=traceparent)
 
 
+async def place(door: Door, request: Request, url: Route, key: str | None = None) -> Placed:
+    """`key` counts only if the client does not wait for the job."""
+    service, once = door.service, None
+    submission = await read_submission(door, request, url, *await door.body_of_job(request, key))
+    body, tenant = submission.body, submission.caller.tenant
+    if key and not submission.client_waits:
+        fields = {"mode": "json", "exclude_unset": True, "exclude": {"request_id"}}
+        once = await service.compute(
+            tenant, submission.body_bytes, lambda: Idempotency.of(key, body.model_dump(**fields))
+        )
+    found = await service.submit(submission, once)
+    visit_of(request).release()
+    return Placed(found, body.request_id, bool(body.stream), body.stream_options)
+
+
 async def wait_and_answer(
     service: Service,
     request: Request,
-    submission: Submission,
+    placed: Placed,
     frames: Callable[[Found, Source], AsyncGenerator[bytes]],
 ) -> Response:
     """The job is cancelled if the client leaves. `frames` makes the reply for a stream."""
-    found = await service.submit(submission)
-    headers = job_headers(found, submission.body.request_id)
+    found = placed.found
+    headers = job_headers(found, placed.request_id)
 
     def cancel_unless_ended() -> None:
         if not found.job.ended:
@@ -52,7 +82,7 @@ async def wait_and_answer(
 
     try:
         source = await service.results.source(found)
-        if submission.body.stream:
+        if placed.is_streamed:
             return EventStream(frames(found, source), headers, cancel_unless_ended)
         await until_disconnect(request.receive, service.wait(found, MAX_LIFE_S))
     except BaseException:
@@ -74,7 +104,9 @@ def failure(service: Service, found: Found) -> Refusal:
     if error is None:
         return Refusal(503, "shutting_down", "This server is shutting down.", retry_after_s=1)
     refusal = Refusal(_STATUS_OF.get(error.code, 500), error.code, error.message)
-    if error.code == "shed":
+    if error.code == MODEL_CHANGED:
+        refusal.retry_after_s = 1
+    elif error.code == "shed":
         queue, limits = found.queue, service.member.policy.queue
         excess = queue.backlog.lane_depth.total() - limits.throttle_at * limits.capacity
         refusal.reason = "capacity"

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable
 
 from ..broker.topics import JOB_RETENTION_S
-from ..store.files import FileStore
+from ..store.files import FileStore, WrongStore
 from ..store.snapshots import Snapshots
 from ..store.uploads import Uploads
 from ..store.view import JobView
@@ -25,25 +25,26 @@ async def keep_house(files: FileStore, views: Iterable[JobView]) -> None:
     snapshots = Snapshots(files)
     async with asyncio.TaskGroup() as tasks:
         for view in views:
-            tasks.create_task(_keep_snapshotting(snapshots, view))
+            tasks.create_task(_keep_snapshotting(files, view))
         while True:
             try:
                 for delete in (files.delete_job_files, snapshots.delete):
                     await asyncio.to_thread(delete, time.time() - JOB_RETENTION_S)
                 await asyncio.to_thread(Uploads(files).delete_expired, time.time())
+            except WrongStore:
+                pass  # It may be another deployment's.
             except OSError as error:
                 logger.warning("cannot delete old files from the file store: %s", error)
             await asyncio.sleep(3600)
 
 
-async def _keep_snapshotting(snapshots: Snapshots, view: JobView) -> None:
-    covered, pause_s = 0, _LOOK_EVERY_S
+async def _keep_snapshotting(files: FileStore, view: JobView) -> None:
+    snapshots, covered, pause_s = Snapshots(files), 0, _LOOK_EVERY_S
     while True:
         await asyncio.sleep(pause_s * random.uniform(1, 1.2))
-        if view.events_folded - covered < _SNAPSHOT_AFTER_EVENTS:
+        if view.events_saved - covered < _SNAPSHOT_AFTER_EVENTS or files.is_wrong:
             continue
-        view.save()
-        folded, began = view.events_folded, time.monotonic()
+        folded, began = view.events_saved, time.monotonic()
         if await asyncio.to_thread(_write_unless_fresh, snapshots, view, pause_s):
             covered = folded
             pause_s = max(_LOOK_EVERY_S, _REST_FACTOR * (time.monotonic() - began))

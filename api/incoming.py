@@ -18,6 +18,7 @@ from ..schemas.wire import Route
 from . import priority
 from .auth import Caller, identify
 from .service import Service
+from .visits import SMALL_BODY_BYTES, Visit, Visits
 
 logger = logging.getLogger("fairlane.api")
 
@@ -39,6 +40,7 @@ class Door:
     """What every route needs before it can act."""
 
     service: Service
+    visits: Visits
     max_body_bytes: int
     # Whether a policy without tenants lets anyone in.
     may_be_open: bool
@@ -51,7 +53,9 @@ class Door:
     def caller(self, request: Request) -> Caller:
         self.require_ready()
         authorization = request.headers.get("authorization")
-        return identify(self.service.member.policy, authorization, self.may_be_open)
+        caller = identify(self.service.member.policy, authorization, self.may_be_open)
+        visit_of(request).identify(caller)
+        return caller
 
     def require_admin(self, request: Request) -> None:
         if not self.caller(request).settings.admin:
@@ -71,6 +75,15 @@ class Door:
             )
         return None
 
+    async def body_of_job(self, request: Request, key: str | None = None) -> tuple[Caller, bytes]:
+        """A caller that is over its rate is refused before a large body is read."""
+        service, caller = self.service, self.caller(request)
+        is_large = int(request.headers.get("content-length", 2**53)) > SMALL_BODY_BYTES
+        if is_large and not await service.knows_key(caller.tenant, key):
+            lane = caller.settings.default_lane or caller.settings.max_lane
+            service.intake.precheck(caller, next(iter(service.queues.values())), lane, fully=False)
+        return caller, await self.body(request)
+
     async def body(self, request: Request) -> bytes:
         headers = request.headers
         # Any web page can make a browser post a form to loopback; JSON needs the server's consent.
@@ -84,11 +97,19 @@ class Door:
         if int(headers.get("content-length", 0)) > self.max_body_bytes:
             raise Refusal(413, "body_too_large", message)
         body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > self.max_body_bytes:
-                raise Refusal(413, "body_too_large", message)
-        return bytes(body)
+        try:
+            async for chunk in visit_of(request).chunks():
+                body += chunk
+                if len(body) > self.max_body_bytes:
+                    raise Refusal(413, "body_too_large", message)
+            return bytes(body)
+        finally:
+            # An error's traceback keeps this frame for as long as the rest is being drained.
+            body.clear()
+
+
+def visit_of(request: Request) -> Visit:
+    return request.scope["visit"]
 
 
 def request_id(request: Request) -> str | None:

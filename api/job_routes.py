@@ -54,7 +54,7 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
     )
     async def submit_job(request: Request, key: IdempotencyKey = None) -> Response:
         """Queue a job. The answer comes once the broker has acknowledged it."""
-        caller, data = door.caller(request), await door.body(request)
+        caller, data = await door.body_of_job(request, key)
         priority, traceparent = door.header_priority(request), request.headers.get("traceparent")
 
         def parse() -> tuple[Submission, Idempotency | None]:
@@ -63,7 +63,7 @@ def add_job_routes(app: FastAPI, door: Door) -> None:
             submission = Submission(caller, job.url, body, len(data), priority, job, traceparent)
             return submission, Idempotency.of(key, raw) if key else None
 
-        found = await service.submit(*await service.compute(len(data), parse))
+        found = await service.submit(*await service.compute(caller.tenant, len(data), parse))
         return await announce(service, found)
 
     @app.get("/v1/jobs", response_model=JobList, tags=["Jobs"])
@@ -131,11 +131,12 @@ async def job_list(
         cursor = (await service.find(selection.tenant, after)).job if after else None
     except Refusal:
         raise invalid("after", "`after` is not the id of a job.") from None
-    jobs = service.page(dataclasses.replace(selection, after=cursor), limit + 1)
-    page = [
-        await _public(service, found, with_result=not files_named(found.job.journal))
-        for found in jobs[:limit]
-    ]
+    jobs = await service.page(dataclasses.replace(selection, after=cursor), limit + 1)
+    page = []
+    for found in jobs[:limit]:
+        await service.loop_turns.wait(found.job.spec.tenant)
+        has_files = found.job.spec.shaped and files_named(found.job.journal)
+        page.append(await _public(service, found, with_result=not has_files))
     return list_response(page, [each["id"] for each in page], len(jobs) > limit)
 
 

@@ -74,6 +74,9 @@ _OUTCOMES = [
 class Replica(NamedTuple):
     is_connected: bool
     capacity: int
+    lag_s: float
+    has_store: bool
+    open_requests: int
 
 
 class Metrics:
@@ -212,9 +215,13 @@ def _gauges(reports: list[ModelReport], replica: Replica) -> Iterator[Metric]:
     ):
         by_model = {(r.model,): value for r, value in zip(reports, values, strict=True)}
         yield _filled(GaugeMetricFamily(name, text, labels=["model_name"]), by_model)
-    yield GaugeMetricFamily(
-        "fairlane_broker_up", "1 while this replica's writes land.", replica.is_connected
-    )
+    for gauge in (
+        ("fairlane_broker_up", "1 while this replica's writes land.", replica.is_connected),
+        ("fairlane_log_lag_seconds", "How far this replica is behind the log.", replica.lag_s),
+        ("fairlane_file_store_ok", "1 while it has the deployment's files.", replica.has_store),
+        ("fairlane_open_requests", "Requests and streams open on it.", replica.open_requests),
+    ):
+        yield GaugeMetricFamily(*gauge)
 
 
 def _filled(

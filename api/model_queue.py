@@ -20,6 +20,7 @@ from ..schemas.demand import Demand
 from ..schemas.errors import Refusal
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import Lane
+from ..schemas.placement import Placement
 from ..schemas.share import ShareRules
 from ..store.view import JobView
 from .admission import Admission
@@ -51,6 +52,10 @@ class ModelQueue:
         self.metrics = metrics
         # How many unfinished jobs have a client waiting on each replica.
         self.waiters: Counter[str] = Counter()
+        self.running: dict[str, JobState] = {}
+        # For each lane, with rows of batches: when each waiting job came, and their prompt tokens.
+        self.arrivals = {lane: SortedList() for lane in Lane}
+        self.queued_tokens: Counter[Lane] = Counter()
         self.member = member
         self._on_end = on_end
         self._deadlines = SortedList()
@@ -61,6 +66,10 @@ class ModelQueue:
     @property
     def workers(self) -> dict[str, wire.Capacity]:
         return self.member.roster.workers(self.model.name)
+
+    @property
+    def placement(self) -> Placement:
+        return self.member.roster.placement(self.model.name)
 
     @property
     def context(self) -> int:
@@ -76,7 +85,9 @@ class ModelQueue:
         return Renderer(self.model, self.context, self._caps, images)
 
     def find(self, job_id: str) -> JobState | None:
-        job = self.view.get(job_id)
+        return self.unless_forgotten(self.view.get(job_id))
+
+    def unless_forgotten(self, job: JobState | None) -> JobState | None:
         return None if job is None or job.forgotten(self.member.now()) else job
 
     def require_disk(self) -> None:
@@ -131,6 +142,16 @@ class ModelQueue:
                 job, job.status.value, code=job.error and job.error.code, seconds=seconds, **counts
             )
 
+    def _tally(self, job: JobState) -> None:
+        """Call before the backlog takes in a change of status."""
+        self.running.pop(job.id, None)
+        if job.owner:
+            self.running[job.id] = job
+        if change := (job.status is Status.QUEUED) - (job.id in self.backlog):
+            arrivals = self.arrivals[job.spec.lane]
+            (arrivals.add if change > 0 else arrivals.remove)(job.created_at)
+            self.queued_tokens[job.spec.lane] += change * job.spec.prompt_tokens
+
     def _on_change(self, job: JobState, event: wire.Event | None) -> None:
         self.wake(job.id)
         spec = job.spec
@@ -140,6 +161,7 @@ class ModelQueue:
         if isinstance(event, wire.Output):
             return
         self.demand.track(job)
+        self._tally(job)
         if job.status is Status.QUEUED:
             self.backlog.add(job)
         else:

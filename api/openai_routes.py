@@ -11,7 +11,7 @@ from ..render.replies import ChunkWriter
 from ..schemas.fold import Delta, Status
 from ..schemas.requests import ChatRequest, CompletionRequest, GenerateRequest, StreamOptions
 from ..schemas.wire import Route
-from .generating import failure, read_submission, wait_and_answer
+from .generating import failure, place, wait_and_answer
 from .incoming import Door
 from .model_queue import Found
 from .openapi import takes
@@ -59,10 +59,9 @@ def _model(service: Service, name: str) -> dict[str, Any]:
 
 
 async def _generate(door: Door, request: Request, url: Route) -> Response:
-    service, submission = door.service, await read_submission(door, request, url)
-    options = submission.body.stream_options
+    service, placed = door.service, await place(door, request, url)
     return await wait_and_answer(
-        service, request, submission, lambda *job: _chunks(service, options, *job)
+        service, request, placed, lambda *job: _chunks(service, placed.stream_options, *job)
     )
 
 

@@ -19,8 +19,8 @@ from .service import Service
 
 KEEP_ALIVE_S = 2.0
 
-# A reader that is far behind gets the journal in pieces of this many entries.
-_ENTRIES_AT_ONCE = 256
+# A reader that is this far behind takes turns with others, and gets this many entries in each.
+_ENTRIES_BEHIND, _ENTRIES_AT_ONCE = 32, 256
 
 # More log probabilities than this are written out on a thread, a chunk at a time.
 _INLINE_VALUES = 2000
@@ -34,6 +34,8 @@ def error_response(refusal: Refusal, headers: Mapping[str, str] | None = None) -
         headers["Retry-After"] = str(max(1, math.ceil(refusal.retry_after_s)))
     if refusal.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
+    if refusal.status == 408:
+        headers["Connection"] = "close"
     return JSONResponse(refusal.body(), refusal.status, headers)
 
 
@@ -82,6 +84,8 @@ async def follow_journal(
     while start < len(job.journal) or not (job.ended or service.closing):
         if start >= len(job.journal):
             await queue.changed(job, sent_at + KEEP_ALIVE_S - clock())
+        elif len(job.journal) - start > _ENTRIES_BEHIND:
+            await service.loop_turns.wait(job.spec.tenant)
         entries = job.journal[start : start + _ENTRIES_AT_ONCE]
         await service.results.load(source, entries)
         writing = joined(frames(index, entry) for index, entry in enumerate(entries, start))

@@ -50,11 +50,17 @@ def describe_job(queue: ModelQueue, job: JobState, now: float) -> Job:
 def _obstacle(queue: ModelQueue, job: JobState) -> str | None:
     if job.spec.lane in queue.member.paused:
         return f"the {job.spec.lane} lane is paused"
-    workers = queue.workers.values()
-    obstacles = [worker.obstacle(job.spec) for worker in workers if not worker.draining]
+    workers, obstacle = queue.workers.values(), queue.placement.obstacle
+    obstacles = [obstacle(worker, job.spec) for worker in workers if not worker.draining]
     if not obstacles:
         return "every worker is draining" if workers else "no worker is up for this model"
-    return obstacles[0] if all(obstacles) else None
+    if all(obstacles):
+        return obstacles[0]
+    if cap := queue.rules.max_running.get(tenant := job.spec.tenant):
+        own = (each.spec for each in queue.running.values() if each.spec.tenant == tenant)
+        if sum(spec.choices for spec in own) + min(cap, job.spec.choices) > cap:
+            return f"its tenant may run {cap} sequences at once"
+    return None
 
 
 def describe_batch(queue: ModelQueue, batch: BatchState, now: float) -> dict[str, Any]:
@@ -91,32 +97,21 @@ def describe_batch(queue: ModelQueue, batch: BatchState, now: float) -> dict[str
 
 
 def describe_queue(queue: ModelQueue, now: float) -> ModelReport:
-    oldest: dict[Lane, float] = {}
-    running: Counter[Lane] = Counter()
-    owned: Counter[str] = Counter()
-    tokens: Counter[Lane] = Counter()
-    for job in queue.view.live.values():
-        if job.owner:
-            running[job.spec.lane] += 1
-            owned[job.owner] += 1
-        else:
-            oldest.setdefault(job.spec.lane, job.created_at)
-            tokens[job.spec.lane] += job.spec.prompt_tokens
-    depths = queue.backlog.lane_depth + Counter(
-        {Lane.BATCH: sum(map(len, queue.backlog.rows.values()))}
-    )
+    oldest = {lane: next(iter(times), now) for lane, times in queue.arrivals.items()}
+    running = Counter(job.spec.lane for job in queue.running.values())
+    owned = Counter(job.owner for job in queue.running.values())
     weights = queue.rules.lane_weights
     work = {lane: meter.total(now) for lane, meter in queue.work.items()}
     all_work = sum(work.values())
     lanes = {
         lane: LaneReport(
-            depth=depths[lane],
-            queued_tokens=tokens[lane],
+            depth=len(queue.arrivals[lane]),
+            queued_tokens=queue.queued_tokens[lane],
             running=running[lane],
             first_token_p50_s=queue.first_token_s[lane].quantile(now, 0.5),
             first_token_p95_s=queue.first_token_s[lane].quantile(now, 0.95),
             paused=lane in queue.member.paused,
-            oldest_wait_s=max(0.0, now - oldest.get(lane, now)),
+            oldest_wait_s=max(0.0, now - oldest[lane]),
             configured_share=weights[lane] / sum(weights.values()),
             achieved_share=work[lane] / all_work if all_work else None,
         )

@@ -12,7 +12,7 @@ from ..schemas.errors import invalid
 from ..schemas.fold import Delta, Status
 from ..schemas.responses import ResponsesRequest
 from ..schemas.wire import Route
-from .generating import failure, read_submission, wait_and_answer
+from .generating import failure, place, wait_and_answer
 from .incoming import Door
 from .job_routes import IdempotencyKey, PageLimit
 from .model_queue import Found
@@ -26,7 +26,7 @@ from .outgoing import (
     list_response,
     written,
 )
-from .service import Idempotency, Service
+from .service import Service
 
 
 def add_response_routes(app: FastAPI, door: Door) -> None:
@@ -42,24 +42,12 @@ def add_response_routes(app: FastAPI, door: Door) -> None:
     @app.post(Route.RESPONSES, openapi_extra=takes(ResponsesRequest), tags=tags)
     async def create_response(request: Request, key: IdempotencyKey = None) -> Response:
         """Unless it is in the `background`, the job is cancelled if the client leaves."""
-        submission = await read_submission(door, request, Route.RESPONSES)
-        if submission.client_waits:
-            return await wait_and_answer(
-                service, request, submission, lambda *job: _events(service, *job)
-            )
-        once = None
-        if key:
-            body = submission.body
-            fields = {"mode": "json", "exclude_unset": True, "exclude": {"request_id"}}
-            once = await service.compute(
-                submission.body_bytes, lambda: Idempotency.of(key, body.model_dump(**fields))
-            )
-        found = await service.submit(submission, once)
-        source, headers = (
-            await results.source(found),
-            job_headers(found, submission.body.request_id),
-        )
-        if submission.body.stream:
+        placed = await place(door, request, Route.RESPONSES, key)
+        found = placed.found
+        if found.job.spec.waiter:
+            return await wait_and_answer(service, request, placed, lambda *j: _events(service, *j))
+        source, headers = await results.source(found), job_headers(found, placed.request_id)
+        if placed.is_streamed:
             return EventStream(_events(service, found, source), headers)
         # A worker may have claimed it already, but only a repeat should show more than `queued`.
         fresh = EventWriter(source).response("queued")

@@ -12,13 +12,16 @@ from ..schemas.fold import Delta, Status
 from ..schemas.wire import Ticket
 from ..store.files import FileStore
 from .model_queue import Found
+from .store_errors import store_refusal
+from .turns import Threads
 
 # A shorter job's reply is put together on the event loop.
 _INLINE_TOKENS = 2000
 
 
 class Results:
-    def __init__(self, files: FileStore) -> None:
+    def __init__(self, files: FileStore, threads: Threads) -> None:
+        self._threads = threads
         self._files = files
 
     async def ticket(self, found: Found) -> Ticket:
@@ -26,8 +29,8 @@ class Results:
             return await found.queue.tickets.fetch(found.job.spec)
         except BadTicket as problem:
             raise Refusal(409, "bad_ticket", str(problem)) from None
-        except OSError:
-            raise _unavailable("The prompt") from None
+        except OSError as error:
+            raise store_refusal(error, "The prompt could not be read") from None
 
     async def source(self, found: Found) -> Source:
         ticket = await self.ticket(found) if found.job.spec.shaped else None
@@ -36,11 +39,13 @@ class Results:
     async def load(self, source: Source, entries: Iterable[Status | Delta]) -> None:
         """Puts the files that these entries name in the place of any earlier ones."""
         source.files.clear()
-        if source.ticket and (names := files_named(entries)):
+        sampling = source.ticket and source.ticket.sampling
+        is_scored = sampling and (sampling.logprobs, sampling.prompt_logprobs) != (None, None)
+        if is_scored and (names := files_named(entries)):
             try:
                 contents = await asyncio.to_thread(lambda: list(map(self._files.read, names)))
             except OSError as error:
-                refusal = _unavailable("The log probabilities")
+                refusal = store_refusal(error, "The log probabilities could not be read")
                 if isinstance(error, FileNotFoundError):
                     refusal.retry_after_s = None
                 raise refusal from None
@@ -54,9 +59,6 @@ class Results:
         work = len(job.journal)
         if source.ticket:
             work += sum(job.positions) + (job.spec.prefill_tokens if source.shape.echo else 0)
-        return reply(source) if work <= _INLINE_TOKENS else await asyncio.to_thread(reply, source)
-
-
-def _unavailable(what: str) -> Refusal:
-    message = f"{what} could not be read from the file store, which all processes must share."
-    return Refusal(503, "file_store_unavailable", message, retry_after_s=5)
+        if work <= _INLINE_TOKENS:
+            return reply(source)
+        return await self._threads.run(job.spec.tenant, lambda: reply(source))

@@ -5,7 +5,6 @@ import hashlib
 import time
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
@@ -22,7 +21,8 @@ from ..render.settings import Caps
 from ..schemas import wire
 from ..schemas.errors import Refusal, invalid
 from ..schemas.fold import Status
-from ..schemas.requests import GenerationRequest, JobRequest
+from ..schemas.lanes import lane_of
+from ..schemas.requests import GenerateRequest, GenerationRequest, JobRequest
 from ..schemas.responses import ResponsesRequest
 from ..store.files import FileStore
 from ..store.uploads import Uploads
@@ -36,6 +36,8 @@ from .model_queue import Found, ModelQueue
 from .priority import cap, choose_priority
 from .results import Results
 from .sweeper import Sweeper
+from .turns import LoopTurns, Threads
+from .visits import SMALL_BODY_BYTES
 
 # Smaller bodies are handled on the event loop, which is quicker than a hop to a thread and back.
 _INLINE_BYTES = 4096
@@ -90,7 +92,10 @@ class Service:
             self.queues[model.name] = ModelQueue(
                 member, model, view, tickets, caps, self.metrics, on_end
             )
-        self.results = Results(files)
+        # For long replies, and what is slow to read from the view.
+        self._readers = Threads(4, "read")
+        self.results = Results(files, self._readers)
+        self.loop_turns = LoopTurns()
         self.uploads = Uploads(files)
         self.started_at = int(time.time())
         self.ready = False
@@ -98,12 +103,13 @@ class Service:
         self.ignored_priority_headers = 0
         self.files = files
         # Few, since each may hold a large prompt's encoding.
-        self._threads = ThreadPoolExecutor(2, "render")
-        self._light_threads = ThreadPoolExecutor(8, "render-light")
+        self._threads = Threads(2, "render")
+        self._light_threads = Threads(8, "render-light")
         self._submitting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self) -> None:
-        self.ready, self.member.fronts = True, tuple(self.queues)
+        self.ready = True
+        self.member.fronts = {name: each.model.fingerprint for name, each in self.queues.items()}
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.sweeper.run())
             await keep_house(self.files, [queue.view for queue in self.queues.values()])
@@ -115,13 +121,21 @@ class Service:
             queue.wake()
 
     async def compute(
-        self, body_bytes: int, work: Callable[[], _Result], may_block: bool = False
+        self,
+        tenant: str,
+        body_bytes: int,
+        work: Callable[[], _Result],
+        may_block: bool = False,
+        check: Callable[[], None] = lambda: None,
     ) -> _Result:
-        """Run work whose cost grows with the request's size, without stalling other requests."""
+        """Run work whose cost grows with the request's size, without stalling other requests.
+
+        If it has to wait for a thread, `check` is called first, and may raise.
+        """
         if body_bytes <= _INLINE_BYTES and not may_block:
             return work()
-        threads = self._threads if body_bytes > _INLINE_BYTES else self._light_threads
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        threads = self._threads if body_bytes > SMALL_BODY_BYTES else self._light_threads
+        return await threads.run(tenant, work, check)
 
     def queue_for(self, name: str | None) -> ModelQueue:
         if name is None and len(self.queues) == 1:
@@ -136,7 +150,9 @@ class Service:
 
     async def submit(self, submission: Submission, key: Idempotency | None = None) -> Found:
         """Returns once the broker has acknowledged the job."""
-        return await self._place(submission.caller.tenant, key, lambda: self.order(submission))
+        return await self._place(
+            submission.caller.tenant, key, lambda: self.order(submission, for_admission=True)
+        )
 
     async def retry(self, caller: Caller, found: Found, key: str | None) -> Found:
         """A new job with the same prompt, settings and seed."""
@@ -145,12 +161,12 @@ class Service:
 
     async def find(self, tenant: str | None, job_id: str) -> Found:
         """None finds any tenant's."""
-        found = self._lookup(job_id)
+        found = await self._lookup(job_id)
         if found is None:
             # Another replica may have accepted it a moment ago.
             self.member.require_connection()
             await self.member.catch_up()
-            found = self._lookup(job_id)
+            found = await self._lookup(job_id)
         if found is None or found.job.deleted_at or tenant not in (None, found.job.spec.tenant):
             raise Refusal(404, "job_not_found", "There is no such job.")
         return found
@@ -184,13 +200,12 @@ class Service:
         events = [wire.Cancelled(found.job.id, "The job was deleted."), wire.Deleted(found.job.id)]
         await self.member.publish(found.queue.model.name, [*events])
 
-    def page(self, selection: Selection, limit: int) -> list[Found]:
-        now = self.member.now()
-        jobs = [
-            Found(queue, job)
-            for queue in self.queues.values()
-            for job in queue.view.page(selection, now, limit)
-        ]
+    async def page(self, selection: Selection, limit: int) -> list[Found]:
+        jobs: list[Found] = []
+        for queue in self.queues.values():
+            await self.loop_turns.wait(tenant := selection.tenant or "")
+            read = queue.view.page_later(selection, self.member.now(), limit)
+            jobs += (Found(queue, job) for job in await self._readers.run(tenant, read))
         return sorted(jobs, key=lambda each: age(each.job), reverse=selection.newest_first)[:limit]
 
     async def _place(
@@ -202,19 +217,30 @@ class Service:
 
         if key is None:
             return await accept(f"job_{uuid.uuid4().hex}")
-        job_id = f"job_{hashlib.sha256(wire.encode([tenant, key.key])).hexdigest()[:32]}"
+        job_id = _id_for(tenant, key.key)
         async with self._submitting.setdefault(job_id, asyncio.Lock()):
-            found = self._lookup(job_id) or await accept(job_id)
+            found = await self._lookup(job_id) or await accept(job_id)
         key.require_same(found.job.spec.request_digest)
+        if found.job.deleted_at:
+            message = "What was made with this Idempotency-Key has been deleted."
+            raise Refusal(404, "job_not_found", message, param="Idempotency-Key")
         return found
 
-    def _lookup(self, job_id: str) -> Found | None:
+    async def knows_key(self, tenant: str, key: str | None) -> bool:
+        return key is not None and await self._lookup(_id_for(tenant, key)) is not None
+
+    async def _lookup(self, job_id: str) -> Found | None:
         for queue in self.queues.values():
-            if job := queue.find(job_id):
+            if slow := queue.view.get_later(job_id):
+                saved = await self._readers.run(*slow)
+                job = queue.unless_forgotten(queue.view.recent(job_id) or saved)
+            else:
+                job = queue.find(job_id)
+            if job:
                 return Found(queue, job)
         return None
 
-    async def order(self, submission: Submission) -> Order:
+    async def order(self, submission: Submission, for_admission: bool = False) -> Order:
         """Settles the priority, and checks and renders the request. Nothing is written."""
         caller, body, job = submission.caller, submission.body, submission.job
         queue, waits = self.queue_for(body.model), submission.client_waits
@@ -222,19 +248,29 @@ class Service:
         response = body if isinstance(body, ResponsesRequest) else None
         history = await self._history(caller.tenant, response and response.previous_response_id)
         renderer, window_s = queue.renderer, response and response.window_s
+
+        def check() -> None:
+            if for_admission:
+                self.intake.precheck(caller, queue, lane_of(priority), fully=True)
+
         return Order(
             caller=caller,
             queue=queue,
             url=submission.url,
             priority=priority,
             rendered=await self.compute(
-                submission.body_bytes, lambda: renderer.render(body, history), may_block(body)
+                caller.tenant,
+                submission.body_bytes,
+                lambda: renderer.render(body, history),
+                may_block(body),
+                check,
             ),
             ttl_s=(job and job.ttl_s) or body.ttl_s or window_s,
             timeout_s=(job and job.timeout_s) or body.timeout_s or window_s,
             stream=bool(body.stream),
             client_waits=waits,
             traceparent=submission.traceparent,
+            stated_max_tokens=_states_max_tokens(body),
             kind="job" if job else "response",
             metadata=job.metadata if job else response.metadata if response else None,
         )
@@ -255,7 +291,7 @@ class Service:
             await self.member.catch_up()
         if found.job.status is not Status.COMPLETED:
             raise invalid(field, f"`{field}` names a response that is {found.job.status}.")
-        return await self.compute(0, lambda: history_after(source), may_block=True)
+        return await self.compute(tenant, 0, lambda: history_after(source), may_block=True)
 
     async def _order_again(self, caller: Caller, found: Found) -> Order:
         queue, spec = found.queue, found.job.spec
@@ -286,4 +322,15 @@ class Service:
             client_waits=False,
             metadata=spec.metadata,
             retry_of=spec.id,
+            stated_max_tokens=spec.stated_max_tokens,
         )
+
+
+def _id_for(tenant: str, key: str) -> str:
+    return f"job_{hashlib.sha256(wire.encode([tenant, key])).hexdigest()[:32]}"
+
+
+def _states_max_tokens(body: GenerationRequest) -> bool:
+    params = body.sampling_params if isinstance(body, GenerateRequest) else body
+    names = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+    return any(params.__dict__.get(name) for name in names)

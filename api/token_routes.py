@@ -1,5 +1,7 @@
 """vLLM's routes that turn requests into tokens and back. They run no inference and keep nothing."""
 
+from functools import partial
+
 from fastapi import FastAPI, Request, Response
 
 from ..render.as_generate import generate_bodies
@@ -20,7 +22,8 @@ def add_token_routes(app: FastAPI, door: Door) -> None:
         @app.post(f"{url}/render", openapi_extra=takes(REQUEST_TYPES[url]), tags=["Tokens"])
         async def render(request: Request) -> Response:
             """The token ids and settings that generation would use, as a body for generate."""
-            submission = await read_submission(door, request, url)
+            caller, data = door.caller(request), await door.body(request)
+            submission = await read_submission(door, request, url, caller, data)
             body = submission.body
             assert isinstance(body, TextRequest)
             if url is Route.RESPONSES and getattr(body, "previous_response_id", None):
@@ -36,22 +39,19 @@ def add_token_routes(app: FastAPI, door: Door) -> None:
     @app.post("/tokenize", openapi_extra=takes(TokenizeRequest, False), tags=["Tokens"])
     async def tokenize_text(request: Request) -> Response:
         """The tokens of a prompt, or of messages in the chat template."""
-        door.caller(request)
-        data = await door.body(request)
-        body = await service.compute(len(data), lambda: validate(TokenizeRequest, parse_json(data)))
+        tenant, data = door.caller(request).tenant, await door.body(request)
+        compute = partial(service.compute, tenant, len(data))
+        body = await compute(lambda: validate(TokenizeRequest, parse_json(data)))
         queue = service.queue_for(body.model)
         model, context = queue.model, queue.context
-        return json_response(
-            await service.compute(len(data), lambda: tokenize(model, body, context))
-        )
+        return json_response(await compute(lambda: tokenize(model, body, context)))
 
     @app.post("/detokenize", openapi_extra=takes(DetokenizeRequest, False), tags=["Tokens"])
     async def detokenize_ids(request: Request) -> Response:
         """The text of tokens, special ones included."""
-        door.caller(request)
-        data = await door.body(request)
-        size = len(data)
-        body = await service.compute(size, lambda: validate(DetokenizeRequest, parse_json(data)))
+        tenant, data = door.caller(request).tenant, await door.body(request)
+        compute = partial(service.compute, tenant, len(data))
+        body = await compute(lambda: validate(DetokenizeRequest, parse_json(data)))
         queue = service.queue_for(body.model)
         model, context = queue.model, queue.context
-        return json_response(await service.compute(size, lambda: detokenize(model, body, context)))
+        return json_response(await compute(lambda: detokenize(model, body, context)))

@@ -10,10 +10,12 @@ import random
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from ..api.admission import Admission
-from ..consumers.dispatch import Dispatcher, Holding
+from ..consumers.dispatch import Dispatcher
 from ..consumers.fleet import Fleet
+from ..consumers.room import Holding
 from ..engine.interface import Limits, Request, SequenceId
 from ..engine.scheduler import Scheduler
 from ..engine.sequence import Chunk
@@ -40,7 +42,7 @@ class Simulation:
         self.now = scenario.starts_at
         self.results: dict[Flow, FlowResult] = defaultdict(FlowResult)
         self.live: dict[str, JobState] = {}
-        self.claims = self.claims_lost = 0
+        self.claims = self.claims_lost = self.recomputed_tokens = 0
         self.rules = scenario.policy.share_rules(self.now, 0)
         self.backlog = Backlog(self.rules)
         self._admission = Admission(self.backlog)
@@ -78,6 +80,7 @@ class Simulation:
             "", _FINGERPRINT, hardware.slots, hardware.kv_tokens, hardware.kv_tokens
         )
         new = SimulatedWorker(self, f"worker-{self._rng.getrandbits(48):012x}", capacity)
+        new.dispatcher.set_rules(self.rules)
         for job in self.live.values():
             new.dispatcher.observe(job, None)
         for other in self.workers:
@@ -102,7 +105,7 @@ class Simulation:
             self.after(self.scenario.hardware.log_delay_s, self._deliver)
         self._unread += events
 
-    def submit(self, flow: Flow, prompt_tokens: int, output_tokens: int) -> str | None:
+    def submit(self, flow: Flow, prompt_tokens: int, output_tokens: int, n: int = 1) -> str | None:
         """The job's id, unless it was refused."""
         policy, serial = self.scenario.policy, next(self._serial)
         job_id = f"job-{serial}"
@@ -128,6 +131,7 @@ class Simulation:
             fingerprint=_FINGERPRINT,
             prompt_lengths=(prompt_tokens,),
             max_tokens=output_tokens,
+            n=n,
             affinity=self._rng.getrandbits(32),
             stream=flow.lane is Lane.INTERACTIVE,
             demoted=demoted,
@@ -206,6 +210,13 @@ class _AgreeingFleet(Fleet):
         return self._shared[job.id]
 
 
+class _Run(NamedTuple):
+    holding: Holding
+    # For each choice, how many tokens it has made, and how many of them are published.
+    made: list[int]
+    published: list[int]
+
+
 class SimulatedWorker:
     def __init__(self, simulation: Simulation, name: str, capacity: wire.Capacity) -> None:
         hardware = self._hardware = simulation.scenario.hardware
@@ -219,10 +230,9 @@ class SimulatedWorker:
         self._is_up = True
         self._world = simulation
         self._claimed: list[Holding] = []
-        # For each running job: its claim, and how many of its tokens are published.
-        self._running: dict[str, tuple[Holding, int]] = {}
+        self._running: dict[str, _Run] = {}
         self._published_at = simulation.now
-        self._step: list[Chunk] = []
+        self.step: list[Chunk] = []
         self._aborted: list[SequenceId] = []
 
     def observe(self, job: JobState, event: wire.Event) -> None:
@@ -231,7 +241,7 @@ class SimulatedWorker:
             self._stop(job.id)
 
     def hand_back(self) -> None:
-        self._is_up, self._step = False, []
+        self._is_up, self.step = False, []
         events = [event for job_id in self._running for event in self._output(job_id)]
         held = self.dispatcher.held.items()
         self._world.publish([*events, *(wire.Released(n, h.attempt, self.name) for n, h in held)])
@@ -242,7 +252,7 @@ class SimulatedWorker:
         world, dispatcher = self._world, self.dispatcher
         dispatcher.set_rules(world.rules)
         dispatcher.settle(world.now)
-        for holding in dispatcher.stalled(world.now):
+        for holding in dispatcher.surplus(world.now):
             if (job_id := holding.job.id) in self._running:
                 world.publish(
                     [*self._output(job_id), wire.Released(job_id, holding.attempt, self.name)]
@@ -271,6 +281,7 @@ class SimulatedWorker:
     def start_won_claims(self) -> bool:
         """Returns whether there were any claims to settle."""
         claimed, self._claimed = self._claimed, []
+        requests: list[Request] = []
         urgent = False
         for holding in claimed:
             job, spec = holding.job, holding.job.spec
@@ -278,22 +289,27 @@ class SimulatedWorker:
                 if self.dispatcher.held.get(job.id) is holding:
                     self.dispatcher.let_go(job)
                 continue
-            self._running[job.id] = (holding, holding.generated)
-            self.scheduler.add(
-                Request(
-                    id=SequenceId(job.id, job.attempt, 0),
+            self._running[job.id] = _Run(holding, job.positions, job.positions)
+            for index, choice in enumerate(job.choices):
+                if choice.finish_reason:
+                    continue
+                request = Request(
+                    id=SequenceId(job.id, job.attempt, index),
                     prompt=[0] * spec.prompt_tokens,
                     sampling=Sampling(spec.max_tokens),
                     standing=holding.standing,
                     arrived_at=job.created_at,
                     watched=spec.stream,
-                    generated=[0] * holding.generated,
+                    generated=list(choice.token_ids),
                 )
-            )
-            urgent |= spec.lane is Lane.INTERACTIVE
+                urgent |= self.scheduler.is_cause_to_interrupt(request)
+                requests.append(request)
         if claimed:
+            drops_step = urgent and self.scheduler.may_interrupt(self.step)
+            for request in requests:
+                self.scheduler.add(request)
             self._share_ledger()
-            if not self._step or (urgent and self.scheduler.may_interrupt(self._step)):
+            if not self.step or drops_step:
                 self._begin_step()
         return bool(claimed)
 
@@ -302,45 +318,53 @@ class SimulatedWorker:
         self.scheduler.queued = self.dispatcher.waiting_flows()
 
     def _stop(self, job_id: str) -> None:
-        holding, _ = self._running.pop(job_id)
-        self._aborted.append(SequenceId(job_id, holding.attempt, 0))
+        holding, made, _ = self._running.pop(job_id)
+        self._aborted += (SequenceId(job_id, holding.attempt, n) for n in range(len(made)))
 
-    def _output(self, job_id: str, finished: bool = False) -> list[wire.Event]:
-        holding, published = self._running[job_id]
-        self._running[job_id] = (holding, holding.generated)
-        if not (fresh := [0] * (holding.generated - published)):
-            return []
-        author = (job_id, holding.attempt, self.name)
-        return [wire.Output(*author, 0, published, fresh, "", "length" if finished else None)]
+    def _output(self, job_id: str) -> list[wire.Event]:
+        holding, made, published = self._running[job_id]
+        author, most = (job_id, holding.attempt, self.name), holding.job.spec.max_tokens
+        events: list[wire.Event] = [
+            wire.Output(
+                *author, n, start, [0] * (end - start), "", "length" if end == most else None
+            )
+            for n, (start, end) in enumerate(zip(published, made, strict=True))
+            if end > start
+        ]
+        published[:] = made
+        return events
 
     def _begin_step(self) -> None:
         while self._aborted:
             self.scheduler.abort(self._aborted.pop())
-        self._step = self.scheduler.plan()
-        if self._step:
-            tokens = sum(chunk.tokens for chunk in self._step)
+        self.step = self.scheduler.plan()
+        if self.step:
+            tokens = sum(chunk.tokens for chunk in self.step)
             seconds = self._hardware.step_s + tokens * self._hardware.token_s
-            self._world.after(seconds, partial(self._end_step, self._step, seconds))
+            self._world.after(seconds, partial(self._end_step, self.step, seconds))
 
     def _end_step(self, chunks: list[Chunk], seconds: float) -> None:
-        if chunks is not self._step:
+        if chunks is not self.step:
             return
         world, dispatcher = self._world, self.dispatcher
         world.busy_s += seconds
         report = self.scheduler.record(chunks, [0] * len(chunks), seconds)
+        prefill = sum(chunk.tokens for chunk in chunks if not chunk.decodes)
+        world.recomputed_tokens += prefill - sum(tokens for _, tokens in report.prefilled)
         for sequence_id, tokens in report.prefilled:
             self._charge(sequence_id, tokens, 0)
         freed = False
         for token in report.tokens:
             if holding := self._charge(token.id, 0, 1):
-                job = holding.job
+                job, made = holding.job, self._running[token.id.job].made
+                made[token.id.choice] += 1
                 if holding.generated == 1:
                     world.results[world.flow_of[job.id]].first_token_s.append(
                         world.now - job.created_at
                     )
-                if token.finish_reason:
-                    done = wire.Completed(job.id, holding.attempt, self.name, [holding.generated])
-                    world.publish([*self._output(job.id, finished=True), done])
+                if token.finish_reason and min(made) == job.spec.max_tokens:
+                    done = wire.Completed(job.id, holding.attempt, self.name, made)
+                    world.publish([*self._output(job.id), done])
                     del self._running[job.id]
                     dispatcher.let_go(job)
                     freed = True
@@ -350,8 +374,8 @@ class SimulatedWorker:
         self._begin_step()
 
     def _charge(self, sequence_id: SequenceId, prompt: int, output: int) -> Holding | None:
-        holding, _ = self._running.get(sequence_id.job, (None, 0))
-        if holding is None or holding.attempt != sequence_id.attempt:
+        run = self._running.get(sequence_id.job)
+        if run is None or (holding := run.holding).attempt != sequence_id.attempt:
             return None
         world = self._world
         self.dispatcher.charge(sequence_id.job, prompt, output, world.now)

@@ -89,6 +89,12 @@ class EmbeddedLog:
             ).fetchone()
         return Extent(*row)
 
+    def end(self, topic: str) -> int:
+        return self.extent(topic).end
+
+    def record_limits(self, topics: Sequence[str]) -> dict[str, int]:
+        return {}
+
     def topic_ids(self, topics: Sequence[str]) -> dict[str, str]:
         with self._shared() as db:
             rows = db.execute("SELECT name, id FROM topics").fetchall()

@@ -14,7 +14,7 @@ logger = logging.getLogger("fairlane.log")
 _BATCHES_AHEAD = 2
 
 # However far behind the reader is, heartbeats and requests get a turn this often.
-_TURN_S = 0.02
+_TURN_S = 0.01
 
 
 async def follow(log: Log, offsets: dict[str, int]) -> AsyncGenerator[Record]:

@@ -4,21 +4,16 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from kafka import (
-    KafkaAdminClient,
-    KafkaConsumer,
-    KafkaProducer,
-)
+from kafka import KafkaAdminClient, KafkaConsumer
 from kafka.admin import ConfigResource, ConfigResourceType
 from kafka.cluster import ClusterMetadata
 from kafka.errors import (
     CoordinatorLoadInProgressError,
     CoordinatorNotAvailableError,
     KafkaError,
-    KafkaTimeoutError,
     NoError,
     NotCoordinatorError,
     OffsetOutOfRangeError,
@@ -30,6 +25,7 @@ from kafka.structs import OffsetAndMetadata, TopicPartition
 
 from ..schemas.errors import BrokerUnavailable, FatalError, first_line
 from .kafka_access import KafkaAccess
+from .kafka_producer import Producer
 from .log import READ_AHEAD_BYTES, WRITE_TIMEOUT_S, Extent, Position, Record, Topic
 from .writes import PendingWrites
 
@@ -39,6 +35,9 @@ ClusterMetadata.DEFAULT_CONFIG["allow_auto_create_topics"] = False
 
 _TIMEOUT_MS = int(WRITE_TIMEOUT_S * 1000)
 _MAX_REPLICAS = 3
+
+# A topic's limit also counts the batch's header, the record's own, and a key.
+_FRAMING_BYTES = 128
 
 # The protocol's stand-ins for a timestamp, when asking for offsets.
 _EARLIEST, _LATEST = -2, -1
@@ -76,14 +75,7 @@ class KafkaLog:
         with access.explained():
             # Untyped, since pyright's bundled stubs describe kafka-python 2.
             self._admin: Any = KafkaAdminClient(**self._settings)
-            self._producer = KafkaProducer(
-                **self._settings,
-                delivery_timeout_ms=_TIMEOUT_MS,
-                # `send` runs on the event loop. It waits only for a topic that it does not know.
-                max_block_ms=10,
-                batch_size=256 * 1024,
-                metrics_enabled=False,
-            )
+            self._producer = Producer(self._settings)
         self._pending = PendingWrites()
         self._seeker: KafkaConsumer | None = None
         self._seeker_lock = threading.Lock()
@@ -96,13 +88,12 @@ class KafkaLog:
                 self._create(missing)
             self._admin.wait_for_topics(names)
             self._check(topics)
-            for name in names:
-                self._learn_of(name)
+            self._producer.learn_of(names)
 
     def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
         future = self._pending.open(len(value))
         if not future.done():
-            self._send(topic, value, key, future)
+            self._producer.send(topic, value, key, future)
         return future
 
     def reader(self, offsets: dict[str, int]) -> "_KafkaReader":
@@ -135,18 +126,22 @@ class KafkaLog:
                     return []
                 if records:
                     return records if records[0].offset == offset else []
-                if self.extent(topic).end <= offset:
+                if self.end(topic) <= offset:
                     return []
         raise BrokerUnavailable(f"no answer to a read of {topic}")
 
     def extent(self, topic: str) -> Extent:
-        partition = _partition(topic)
-        with _translated():
-            start, end = (
-                self._admin.list_partition_offsets({partition: spec})[partition].offset
-                for spec in (_EARLIEST, _LATEST)
-            )
+        start, end = self._offset(topic, _EARLIEST), self.end(topic)
         return Extent(self.topic_ids([topic]).get(topic, ""), start, end)
+
+    def end(self, topic: str) -> int:
+        return self._offset(topic, _LATEST)
+
+    def record_limits(self, topics: Sequence[str]) -> dict[str, int]:
+        with _translated():
+            found = self._configs_of(topics)
+        limits = {topic: each.get("max.message.bytes") for topic, each in found.items()}
+        return {topic: int(limit) - _FRAMING_BYTES for topic, limit in limits.items() if limit}
 
     def topic_ids(self, topics: Sequence[str]) -> dict[str, str]:
         with _translated():
@@ -177,13 +172,24 @@ class KafkaLog:
         return {partition.topic: mark.offset for partition, mark in marks.items()}
 
     def close(self) -> None:
-        # With the broker away, writes are left unsent.
-        with suppress(KafkaTimeoutError):
-            self._producer.close(timeout=1)
+        self._producer.close()
         self._admin.close()
         with self._seeker_lock:
             if self._seeker is not None:
                 self._seeker.close()
+
+    def _offset(self, topic: str, which: int) -> int:
+        partition = _partition(topic)
+        with _translated():
+            return self._admin.list_partition_offsets({partition: which})[partition].offset
+
+    def _configs_of(self, topics: Sequence[str]) -> dict[str, dict[str, str]]:
+        resources = [ConfigResource(ConfigResourceType.TOPIC, topic) for topic in topics]
+        found = self._admin.describe_configs(resources, config_filter="all")["topic"]
+        return {
+            topic: {name: entry["value"] for name, entry in entries.items()}
+            for topic, entries in found.items()
+        }
 
     def _consumer(self, **settings: Any) -> KafkaConsumer:
         return KafkaConsumer(
@@ -192,28 +198,6 @@ class KafkaLog:
             enable_auto_commit=False,
             metrics_enabled=False,
         )
-
-    def _send(self, topic: str, value: bytes, key: bytes | None, future: Future[Position]) -> None:
-        def fail(error: BaseException) -> None:
-            future.set_exception(BrokerUnavailable(first_line(error)))
-
-        try:
-            sent = self._producer.send(topic, value, key, partition=0)
-        except (KafkaError, OSError) as error:
-            fail(error)
-            return
-        sent.add_callback(lambda ack: future.set_result(Position(ack.offset, ack.timestamp / 1000)))
-        sent.add_errback(fail)
-
-    def _learn_of(self, topic: str) -> None:
-        deadline = time.monotonic() + WRITE_TIMEOUT_S
-        while True:
-            try:
-                self._producer.partitions_for(topic)
-                return
-            except KafkaTimeoutError:
-                if time.monotonic() > deadline:
-                    raise
 
     def _create(self, topics: list[Topic]) -> None:
         brokers = len(self._admin.describe_cluster()["brokers"])
@@ -236,11 +220,9 @@ class KafkaLog:
         for described in self._admin.describe_topics([topic.name for topic in topics]):
             if (count := len(described["partitions"])) != 1:
                 raise FatalError(f"topic {described['name']} has {count} partitions, not 1")
-        resources = [ConfigResource(ConfigResourceType.TOPIC, topic.name) for topic in topics]
-        found = self._admin.describe_configs(resources, config_filter="all")["topic"]
+        found = self._configs_of([topic.name for topic in topics])
         for topic in topics:
-            actual = {name: entry["value"] for name, entry in found[topic.name].items()}
-            wanted = _configs(topic)
+            actual, wanted = found[topic.name], _configs(topic)
             unfit = [n for n in wanted if not n.endswith(".ms") and actual[n] != wanted[n]]
             if 0 <= int(actual["retention.ms"]) < topic.min_retention_s * 1000:
                 unfit.append("retention.ms")

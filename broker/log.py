@@ -84,6 +84,14 @@ class Log(Protocol):
 
     def extent(self, topic: str) -> Extent: ...
 
+    def end(self, topic: str) -> int:
+        """The offset that the next record will get. Quicker than `extent`."""
+        ...
+
+    def record_limits(self, topics: Sequence[str]) -> dict[str, int]:
+        """The largest value, with a short key, for each topic that has a limit."""
+        ...
+
     def topic_ids(self, topics: Sequence[str]) -> dict[str, str]:
         """Those that are known not to exist are left out."""
         ...

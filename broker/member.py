@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import sys
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -12,11 +13,12 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from ..schemas import wire
-from ..schemas.errors import BrokerUnavailable, FatalError, StartOver
+from ..schemas.errors import BrokerUnavailable, FatalError, RecordTooLarge, StartOver
 from ..schemas.lanes import Lane
 from ..schemas.policy import Policy
 from ..schemas.roster import HEARTBEAT_S, LEASE_S, Roster
 from .follower import follow
+from .lag import Lag
 from .log import WRITE_TIMEOUT_S, Log, Position, Record
 from .topics import Topics
 
@@ -29,6 +31,9 @@ _PAUSE_KEYS = {f"pause.{lane}".encode(): lane for lane in Lane}
 _RECENT_HEARTBEATS = 1000
 
 _CHECK_TOPICS_EVERY_S = 5.0
+
+# The policy's record remembers this many files, and as many revoked keys.
+_POLICY_HISTORY = 1000
 
 
 class EventSink(Protocol):
@@ -71,20 +76,31 @@ class Member:
         # Workers set these, and they go out with each heartbeat.
         self.capacity: wire.Capacity | None = None
         self.load = wire.Load()
-        # API replicas set this once they are ready.
-        self.fronts: tuple[str, ...] = ()
+        # API replicas set this once they are ready: their copy of each model.
+        self.fronts: dict[str, wire.Fingerprint] = {}
+        self.has_wrong_store: Callable[[], bool] = lambda: False
+        self.on_control: Callable[[bytes, bytes], None] = lambda key, value: None
+        self.lag = Lag()
         # Set once everything that was in the log at start-up has been read.
         self.caught_up = asyncio.Event()
         self.connected = False
         self._complaint = "it is not answering"
         self._sinks: dict[str, EventSink] = {}
         self._tails: dict[str, Callable[[Record], None]] = {}
-        self._gathering: dict[str, tuple[list[wire.Event], asyncio.Task[None]]] = {}
+        self._gathering: dict[str, tuple[list[wire.Event], asyncio.Task[dict[str, int]]]] = {}
         self._next: dict[str, int] = {}
         self._progress = asyncio.Event()
         self._clock_offset = time.time() - time.monotonic()
         self._lease_s = lease_s
         self._leaving = False
+        self._record_limits: dict[str, int] = {}
+        self._limits_are_in_doubt = False
+
+    @property
+    def offer(self) -> wire.Capacity | None:
+        """A worker's capacity as it is now."""
+        state = {"draining": self.roster.is_told_to_drain, "wrong_store": self.has_wrong_store()}
+        return self.capacity and replace(self.capacity, **state)
 
     def now(self) -> float:
         """The broker's clock, by which deadlines are judged."""
@@ -98,6 +114,7 @@ class Member:
             needed = topics.needed_for(list(sinks))
             await asyncio.to_thread(self.log.ensure, needed)
             ids = await asyncio.to_thread(self.log.topic_ids, [each.name for each in needed])
+            self._record_limits = await asyncio.to_thread(self.log.record_limits, list(ids))
             await self._beat()
             ends = {}
             for topic in (topics.control, topics.heartbeats, *self._sinks, *self._tails):
@@ -117,19 +134,30 @@ class Member:
             tasks.create_task(self._follow(ends))
             tasks.create_task(self._keep_beating())
             tasks.create_task(self._watch_topics(ids))
+            tasks.create_task(self._watch_ends())
 
     def require_connection(self) -> None:
         if not self.connected:
             raise BrokerUnavailable(self._complaint)
 
     async def append(self, topic: str, value: bytes, key: bytes | None = None) -> Position:
-        async with _promptly("a write was not acknowledged in time"):
-            return await asyncio.wrap_future(self.log.append(topic, value, key))
+        try:
+            # Known beforehand where possible, since a broker's refusal fails other writes too.
+            if len(value) > self._record_limits.get(topic, len(value)):
+                raise RecordTooLarge(topic, len(value))
+            async with _promptly("a write was not acknowledged in time"):
+                position = await asyncio.wrap_future(self.log.append(topic, value, key))
+        except RecordTooLarge:
+            self._limits_are_in_doubt = True
+            raise
+        self._note_end(topic, position.offset + 1)
+        return position
 
     async def publish(self, model: str, events: list[wire.Event]) -> None:
         """Returns once the events are in the log and this process has folded them.
 
-        Calls in one turn of the event loop share a record.
+        Calls in one turn of the event loop share a record. `RecordTooLarge` names the jobs whose
+        events were left out for their size; the other events were written.
         """
         if model not in self._gathering:
             write = asyncio.create_task(self._write_gathered(model))
@@ -138,7 +166,9 @@ class Member:
             self._gathering[model] = ([], write)
         gathered, write = self._gathering[model]
         gathered += events
-        await asyncio.shield(write)
+        left_out = await asyncio.shield(write)
+        if ids := left_out and left_out.keys() & {event.id for event in events}:
+            raise RecordTooLarge(self.topics.events(model), max(left_out[n] for n in ids), ids)
 
     def tail(self, topic: str, listener: Callable[[Record], None]) -> None:
         """Call before `run`, to be given the records that are written to a topic from then on."""
@@ -148,11 +178,17 @@ class Member:
         position = await self.append(self.topics.control, value, key)
         await self._read_up_to(self.topics.control, position.offset + 1)
 
-    async def set_policy(self, policy: Policy, file_digest: str | None = None) -> None:
-        files = self.policy_record.files if self.policy_record else ()
-        if file_digest:
-            files = (*files[-999:], file_digest)
-        record = wire.PolicyRecord(wire.VERSION, policy.as_json(only_stated=True), files)
+    async def set_policy(self, policy: Policy, file: tuple[str, Policy] | None = None) -> None:
+        """`file` has the digest and the settings of the file whose edit this is, if it is one."""
+        record = self.policy_record or wire.PolicyRecord(wire.VERSION, {})
+        if file:
+            files = (*record.files, file[0])[-_POLICY_HISTORY:]
+            record = replace(record, files=files, file=file[1].as_json(only_stated=True))
+        else:
+            removed = (*record.revoked, *self.policy.tenant_by_key_hash)
+            revoked = tuple(key for key in removed if key not in policy.tenant_by_key_hash)
+            record = replace(record, revoked=revoked[-_POLICY_HISTORY:])
+        record = replace(record, policy=policy.as_json(only_stated=True))
         await self.set_control(POLICY_KEY, wire.encode(record))
 
     async def set_paused(self, lane: Lane, paused: bool) -> None:
@@ -166,9 +202,10 @@ class Member:
     async def catch_up(self) -> None:
         """Fold every event that any process had published before this call."""
         for topic in self._sinks:
-            async with _promptly("it is not answering"):
-                extent = await asyncio.to_thread(self.log.extent, topic)
-            await self._read_up_to(topic, extent.end)
+            await self._read_up_to(topic, await self._end(topic))
+
+    async def catch_up_on_control(self) -> None:
+        await self._read_up_to(self.topics.control, await self._end(self.topics.control))
 
     async def leave(self) -> None:
         """Spare the others the wait for this process's lease to run out."""
@@ -177,11 +214,22 @@ class Member:
             with suppress(BrokerUnavailable):
                 await self._beat()
 
-    async def _write_gathered(self, model: str) -> None:
+    async def _write_gathered(self, model: str) -> dict[str, int]:
+        """Returns the size of each event that no record could hold, by its job."""
         topic, (events, _) = self.topics.events(model), self._gathering.pop(model)
-        writes = [self.append(topic, record) for record in wire.encode_events(events)]
-        positions = await asyncio.gather(*writes)
-        await self._read_up_to(topic, positions[-1].offset + 1)
+        limit = self._record_limits.get(topic, sys.maxsize)
+        records = wire.encode_events(events, min(limit, wire.MAX_RECORD_BYTES))
+        left_out = {wire.decode_events(r)[0][0].id: len(r) for r in records if len(r) > limit}
+        self._limits_are_in_doubt |= bool(left_out)
+        writes = [self.append(topic, record) for record in records if len(record) <= limit]
+        try:
+            positions = await asyncio.gather(*writes)
+        except RecordTooLarge as error:
+            # The limit has been lowered. Once it is known, the events may fit in smaller records.
+            raise BrokerUnavailable(str(error)) from None
+        if positions:
+            await self._read_up_to(topic, positions[-1].offset + 1)
+        return left_out
 
     async def _read_up_to(self, topic: str, end: int) -> None:
         async with _promptly("this process is behind in reading the log"):
@@ -196,6 +244,7 @@ class Member:
                 record = await anext(records)
                 self._take(record)
                 self._next[record.topic] = record.offset + 1
+                self.lag.note_read(record.topic, record.offset + 1)
                 self._progress.set()
                 self._progress.clear()
 
@@ -216,6 +265,7 @@ class Member:
                 self.paused = self.paused | {lane} if is_paused else self.paused - {lane}
             elif record.key:
                 self.control[record.key] = record.value
+                self.on_control(record.key, record.value)
         except wire.Undecodable as problem:
             problems = [problem]
         for problem in problems:
@@ -231,9 +281,9 @@ class Member:
         self.policy_record = record
 
     async def _beat(self, drain: dict[str, bool] | None = None) -> None:
-        capacity = self.capacity and replace(self.capacity, draining=self.roster.is_told_to_drain)
-        state = (self._lease_s, capacity, self._leaving, self.fronts, self.load, drain)
-        beat = wire.Heartbeat(wire.VERSION, self.id, *state)
+        state = (self._lease_s, self.offer, self._leaving, tuple(self.fronts), self.load, drain)
+        copies = (self.fronts or None, self.has_wrong_store())
+        beat = wire.Heartbeat(wire.VERSION, self.id, *state, *copies)
         position = await self.append(self.topics.heartbeats, wire.encode(beat))
         self._clock_offset = position.at - time.monotonic()
         self.connected = True
@@ -245,6 +295,27 @@ class Member:
                 found = await asyncio.to_thread(self.log.topic_ids, list(ids))
                 if gone := [topic for topic in ids if found.get(topic) != ids[topic]]:
                     raise StartOver(f"topic {gone[0]} was deleted")
+                if self._limits_are_in_doubt:
+                    self._record_limits = await asyncio.to_thread(self.log.record_limits, list(ids))
+                    self._limits_are_in_doubt = False
+
+    async def _watch_ends(self) -> None:
+        """An API replica that writes nothing would not otherwise know that it is behind."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            for topic in self._sinks if self.fronts and self.connected else ():
+                with suppress(BrokerUnavailable):
+                    await self._end(topic)
+
+    async def _end(self, topic: str) -> int:
+        async with _promptly("it is not answering"):
+            end = await asyncio.to_thread(self.log.end, topic)
+        self._note_end(topic, end)
+        return end
+
+    def _note_end(self, topic: str, end: int) -> None:
+        if self._next.get(topic, end) < end:
+            self.lag.note_end(topic, end)
 
     async def _keep_beating(self) -> None:
         while True:

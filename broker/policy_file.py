@@ -2,12 +2,17 @@
 
 import asyncio
 import hashlib
+import json
 import logging
+import os
+from contextlib import suppress
 from pathlib import Path
 
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError
-from ..schemas.policy import InvalidPolicy, Policy, parse_policy_file
+from ..schemas.policy import InvalidPolicy, Policy, parse_policy, read_toml
+from ..schemas.policy_edits import Conflict, apply_edit
+from ..schemas.policy_secrets import expand_secrets
 from .member import Member
 
 logger = logging.getLogger("fairlane.policy")
@@ -18,7 +23,7 @@ _CHECK_EVERY_S = 0.4
 def read_policy(path: Path) -> tuple[bytes, Policy]:
     try:
         content = path.read_bytes()
-        return content, parse_policy_file(content)
+        return content, _parse(content)
     except OSError as error:
         raise FatalError(f"cannot read --config {path}: {error.strerror}") from error
     except InvalidPolicy as error:
@@ -26,35 +31,37 @@ def read_policy(path: Path) -> tuple[bytes, Policy]:
 
 
 class PolicyFile:
-    """The policy in the log is authoritative, so only an edit is published.
+    """The policy in the log is authoritative, so only what an edit changed is published.
 
-    Otherwise a restart with an old copy of the file would bring back a revoked key.
+    Otherwise an old copy of the file, or an edit elsewhere in it, would bring back a revoked key.
     """
 
     def __init__(self, path: Path, data_dir: Path, may_remove_tenants: bool) -> None:
         self._path = path
         self._may_remove_tenants = may_remove_tenants
-        # Holds the digest of the file as last seen here, so that edits made while stopped count.
+        # The file's digest and its settings as last applied here, so that edits made while stopped
+        # count. The first release kept only the digest.
         self._memo = data_dir / f"policy-{_digest(bytes(path.absolute()))}.seen"
-        self._content, self._policy = read_policy(path)
+        self._settings_memo = self._memo.with_suffix(".json")
+        self._content, self._at_start = read_policy(path)
+        self._applied: Policy | None = None
 
     async def publish_if_edited(self, member: Member) -> None:
         """For start-up, once the member has caught up."""
-        digest, record = _policy_digest(self._policy), member.policy_record
-        if record is None:
-            edited = True
-        elif self._memo.exists():
-            edited = self._memo.read_text() != digest
-        else:
-            edited = digest not in record.files
-        try:
-            if edited:
-                await self._publish(member, self._policy)
-            elif member.policy != self._policy:
+        policy, record = self._at_start, member.policy_record
+        seen = self._memo.read_text() if self._memo.exists() else None
+        digest = _policy_digest(policy)
+        if record and (seen == digest if seen else digest in record.files):
+            if member.policy != policy:
                 logger.warning("%s is unedited, so the newer policy in the log stays", self._path)
+            return self._remember(policy)
+        self._applied = self._last_applied(member, seen)
+        try:
+            await self._publish(member, policy)
+        except Conflict as error:
+            logger.error("%s was not applied. %s", self._path, error)
         except (InvalidPolicy, BrokerUnavailable) as error:
             raise FatalError(f"--config {self._path}: {error}") from error
-        self._memo.write_text(digest)
 
     async def watch(self, member: Member) -> None:
         previous = self._content
@@ -69,23 +76,52 @@ class PolicyFile:
             if not settled or not content.strip() or content == self._content:
                 continue
             try:
-                policy = parse_policy_file(content)
-                if policy != self._policy:
+                if (policy := _parse(content)) != self._applied:
                     await self._publish(member, policy)
-                    self._memo.write_text(_policy_digest(policy))
-                    self._policy = policy
             except InvalidPolicy as error:
                 logger.error("%s was not applied. %s", self._path, error)
             except BrokerUnavailable:
                 continue
             self._content = content
 
+    def _last_applied(self, member: Member, seen: str | None) -> Policy | None:
+        """What the file said before this edit, if that can be told."""
+        record = member.policy_record
+        if record is None or not record.files:
+            # No file has been applied yet, so all of this one is new.
+            return Policy()
+        with suppress(OSError, ValueError, InvalidPolicy):
+            return parse_policy(json.loads(self._settings_memo.read_bytes()))
+        if record.file is not None and seen in (None, record.files[-1]):
+            return Policy.model_validate(record.file, extra="ignore")
+        is_in_force = _policy_digest(member.policy) == (seen or record.files[-1])
+        return member.policy if is_in_force else None
+
     async def _publish(self, member: Member, policy: Policy) -> None:
-        if member.policy.tenants and not policy.tenants and not self._may_remove_tenants:
-            message = "It removes all `tenants`, and so all keys; that needs --allow-removing-keys."
-            raise InvalidPolicy("tenants", message)
-        await member.set_policy(policy, _policy_digest(policy))
-        logger.info("applied the policy in %s", self._path)
+        await member.catch_up_on_control()
+        record, digest = member.policy_record, _policy_digest(policy)
+        # Every process that watches the file sees the edit, and the first has applied it.
+        if not (record and digest in record.files[-1:]):
+            revoked = record.revoked if record else ()
+            merged = apply_edit(self._applied, policy, member.policy, revoked)
+            if member.policy.tenants and not merged.tenants and not self._may_remove_tenants:
+                why = "It removes all `tenants`, and so all keys; that needs --allow-removing-keys."
+                raise InvalidPolicy("tenants", why)
+            await member.set_policy(merged, (digest, policy))
+            logger.info("applied the policy in %s", self._path)
+        self._remember(policy)
+
+    def _remember(self, policy: Policy) -> None:
+        self._applied = policy
+        # It holds webhook secrets.
+        self._settings_memo.touch(mode=0o600)
+        self._settings_memo.write_bytes(wire.encode(policy.as_json(only_stated=True)))
+        self._memo.write_text(_policy_digest(policy))
+
+
+def _parse(content: bytes) -> Policy:
+    expand_secrets(settings := read_toml(content), os.environ)
+    return parse_policy(settings)
 
 
 def _policy_digest(policy: Policy) -> str:

@@ -43,9 +43,7 @@ class Tickets:
                 data = await asyncio.to_thread(self._read_file, name)
             ticket = wire.decode(data, wire.Ticket)
         except FileNotFoundError:
-            raise BadTicket(
-                "The prompt is not in this file store; all processes need the same --files-url."
-            ) from None
+            raise BadTicket("The prompt is no longer in the file store.") from None
         except wire.Undecodable as problem:
             raise BadTicket(f"The job's ticket cannot be read: {problem}.") from None
         shape = (ticket.id, ticket.n, tuple(map(len, ticket.prompts)))

@@ -1,12 +1,14 @@
-"""`fairlane status`, `lanes`, `workers` and `policy`."""
+"""`fairlane status`, `lanes`, `workers`, `policy` and `files`."""
 
 import json
+import os
 import time
 from typing import IO, Any
 from urllib.parse import quote
 
 import click
 
+from ..schemas.errors import FatalError
 from ..schemas.lanes import Lane
 from .asking import Asker, asking, percent, print_table, say, seconds
 
@@ -123,6 +125,37 @@ def show_policy(ask: Asker) -> None:
 @click.option("--allow-removing-keys", is_flag=True, help="Go from some tenants to none.")
 @asking
 def set_policy(ask: Asker, file: IO[bytes], allow_removing_keys: bool) -> None:
-    """Replace the whole policy with a TOML or JSON file, or - for standard input."""
+    """Replace the whole policy with a TOML or JSON file, or - for standard input.
+
+    ${NAME} in a key or a webhook secret is taken from this command's environment.
+    """
+    from ..schemas.policy import InvalidPolicy, read_toml
+    from ..schemas.policy_secrets import expand_secrets
+
+    data = file.read()
+    try:
+        try:
+            settings = json.loads(data)
+        except json.JSONDecodeError:
+            settings = read_toml(data)
+    except (InvalidPolicy, ValueError):
+        settings = None  # The service says what is wrong with it.
+    try:
+        if expand_secrets(settings, os.environ):
+            data = json.dumps(settings, default=str).encode()
+    except InvalidPolicy as error:
+        raise FatalError(str(error)) from None
     query = {"allow_removing_keys": "true" if allow_removing_keys else None}
-    ask.show(ask("PUT", "/admin/policy", query, data=file.read()), lambda _: say("It is in force."))
+    ask.show(ask("PUT", "/admin/policy", query, data=data), lambda _: say("It is in force."))
+
+
+@click.group()
+def files() -> None:
+    """See to the file store."""
+
+
+@files.command()
+@asking
+def adopt(ask: Asker) -> None:
+    """Replace a file store that is lost with that of the API replica at --url."""
+    ask.show(ask("POST", "/admin/files/adopt"), lambda _: say("Its store is now the deployment's."))

@@ -12,7 +12,7 @@ import click
 from ..engine.interface import EngineSettings
 from ..schemas.errors import FatalError, StartOver
 from .bench import bench
-from .controls import lanes, policy, status, workers
+from .controls import files, lanes, policy, status, workers
 from .jobs import dead_letters, jobs
 from .run import run
 from .settings import Common, Http, common_flags, engine_flags, http_flags, probe_flag
@@ -56,7 +56,7 @@ def worker(**flags: Any) -> None:
     _run(flags, api=False, worker=True)
 
 
-for command in (run, status, jobs, dead_letters, lanes, workers, policy, bench, simulate):
+for command in (run, status, jobs, dead_letters, lanes, workers, policy, files, bench, simulate):
     fairlane.add_command(command)
 
 

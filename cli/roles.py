@@ -15,6 +15,8 @@ from ..api.app import create_app
 from ..api.batch_desk import BatchDesk
 from ..api.incoming import Door
 from ..api.service import Service
+from ..api.store_identity import claim_if_first, follow_store, watch_store
+from ..api.visits import VisitLimits, Visits
 from ..broker import traces
 from ..broker.embedded import EmbeddedLog
 from ..broker.kafka import KafkaLog
@@ -43,8 +45,6 @@ from .settings import Common, Http
 from .siblings import Place, sibling
 
 logger = logging.getLogger("fairlane")
-
-_FILES_KEY = b"files"
 
 # On shutdown, how long requests that are under way get to finish.
 _GRACE_S = 3.0
@@ -147,6 +147,7 @@ class Process:
             await self._start_api(http)
         elif member:
             await self._settle_in(member)
+        self._spawn(watch_store(self._parts.files))
 
     def _is_ready(self) -> bool:
         return self._worker is not None and self._worker.is_ready
@@ -192,7 +193,11 @@ class Process:
         service = Service(member, views, parts.files, caps)
         self._join(member, {model.name: view for model, view in views})
         may_be_open = listener.is_loopback or http.allow_open
-        server = HttpServer(create_app(Door(service, http.max_body_bytes, may_be_open)), listener)
+        # One tenant may hold half, which must be room for any body.
+        buffered = max(http.max_buffered_bytes, 2 * http.max_body_bytes)
+        visits = Visits(VisitLimits(http.max_connections, buffered, http.body_timeout_s))
+        door = Door(service, visits, http.max_body_bytes, may_be_open)
+        server = HttpServer(create_app(door), listener)
         self._stack.push_async_callback(_drain, server, service)
         await self._settle_in(member)
         if not (member.policy.tenants or may_be_open):
@@ -200,6 +205,10 @@ class Process:
                 f"--host {http.host} would let anyone in, since there are no keys; "
                 "add tenants with --config, or pass --allow-open"
             )
+        try:
+            await claim_if_first(member, parts.files, (view for _, view in views))
+        except OSError as error:
+            raise FatalError(f"cannot use --files-url: {error}") from error
         self._spawn(service.run())
         for name, queue in service.queues.items():
             desk, view = BatchDesk(service, queue), queue.view
@@ -211,23 +220,17 @@ class Process:
             print(_welcome(listener.url, views[0][0], bool(member.policy.tenants)), flush=True)
 
     async def _settle_in(self, member: Member) -> None:
-        """What a process does once, when it has read the log: policy file and file store."""
+        """What a process does once, when it has read the log."""
         await member.caught_up.wait()
         if policy_file := self._parts.policy_file:
             await policy_file.publish_if_edited(member)
             self._spawn(policy_file.watch(member))
-        marker = self._parts.files.marker
-        if _FILES_KEY not in member.control:
-            await member.set_control(_FILES_KEY, marker)
-        elif member.control[_FILES_KEY] != marker:
-            logger.warning(
-                "this file store is not the one that the deployment began with; a prompt or "
-                "result too large for a record will fail unless all processes share one --files-url"
-            )
 
     def _member(self, role: str) -> Member:
         common = self._parts.common
-        return Member(self._parts.log, Topics(common.topic_prefix), role, common.lease_s)
+        member = Member(self._parts.log, Topics(common.topic_prefix), role, common.lease_s)
+        follow_store(member, self._parts.files)
+        return member
 
     def _view(self, role: str, model: Model) -> JobView:
         folder, name = self._parts.common.data_dir / "views", f"{role}.{model_slug(model.name)}"

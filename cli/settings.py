@@ -53,6 +53,9 @@ class Http:
     host: str
     port: int
     max_body_bytes: int
+    max_buffered_bytes: int
+    body_timeout_s: int
+    max_connections: int
     allow_open: bool
     max_logprobs: int
     max_logprob_values: int
@@ -207,6 +210,24 @@ http_flags = _group(
     flag("--port", "0 picks a free one.", type=click.IntRange(0, 65535), default=8000),
     flag(
         "--max-body-bytes", "The largest request.", type=_POSITIVE, default=DEFAULT_MAX_BODY_BYTES
+    ),
+    flag(
+        "--max-buffered-bytes",
+        "Memory for all bodies that have not yet become jobs. One tenant may use half.",
+        type=_POSITIVE,
+        default=256 * 1024 * 1024,
+    ),
+    flag(
+        "--body-timeout-s",
+        "A body or an upload of which nothing arrives for this long is refused.",
+        type=_POSITIVE,
+        default=30,
+    ),
+    flag(
+        "--max-connections",
+        "Requests and streams open at once, of all tenants.",
+        type=_POSITIVE,
+        default=30_000,
     ),
     flag("--allow-open", "Listen beyond loopback even with no keys.", is_flag=True),
     flag(

@@ -1,61 +1,51 @@
 """Decides which waiting jobs a worker claims. Pure: events and the time arrive as arguments."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import takewhile
+from collections.abc import Iterator
+from itertools import chain, takewhile
 
 from ..schemas import wire
 from ..schemas.backlog import Backlog
 from ..schemas.fold import JobState, Status
-from ..schemas.lanes import Lane
-from ..schemas.share import Flow, Ledger, ShareRules, Standing
+from ..schemas.lanes import LANE_ORDER, Lane
+from ..schemas.parts import turn_work
+from ..schemas.placement import Placement, is_for_another_tokenizer
+from ..schemas.share import Flow, Ledger, ShareRules
+from .caps import Caps
 from .fleet import Fleet
+from .room import Holding, Room
 
-# A claim counts this much of a job's output in advance, in the ledger and against memory.
-_LOOK_AHEAD_TOKENS = 64
-
-# Displaced jobs stay with the worker. This caps all that it holds, as a multiple of its slots.
-_OVERBOOKING = {Lane.INTERACTIVE: 4, Lane.STANDARD: 3, Lane.BATCH: 2}
-
-# A job that gets no step for this long is handed back if another worker has room.
-_STALL_S = 2.0
-
-
-@dataclass(slots=True)
-class Holding:
-    """A job that this worker runs, or has asked to."""
-
-    job: JobState
-    attempt: int
-    standing: Standing
-    progressed_at: float
-    prefill_left: int
-    generated: int
-
-    @property
-    def expected_output(self) -> int:
-        spec = self.job.spec
-        left = spec.max_tokens * spec.choices - self.generated
-        return min(left, _LOOK_AHEAD_TOKENS * spec.choices)
-
-    @property
-    def kv_tokens(self) -> int:
-        return self.job.spec.prefill_tokens + self.generated + self.expected_output
+# A job is handed back once there has been cause for this long.
+_PATIENCE_S = 2.0
 
 
 class Dispatcher:
     def __init__(self, worker_id: str, capacity: wire.Capacity) -> None:
         self._id = worker_id
-        self._capacity = capacity
         self.ledger = Ledger()
         self.backlog = Backlog(self.ledger.rules)
         self.fleet = Fleet(worker_id, capacity)
         self.held: dict[str, Holding] = {}
         self.paused: frozenset[Lane] = frozenset()
+        # Waiting jobs whose tokens mean nothing to the model that has replaced theirs.
+        self.outdated: dict[str, JobState] = {}
+        # Waiting jobs that this worker may not run, as the fleet now is.
+        self._passed_over: dict[str, JobState] = {}
         self._unserved: set[Flow] = set()
+        # Flows that wait for their tenant's `max_running`, and for another tenant to leave.
+        self._capped: set[Flow] = set()
+        self._crowded_out: dict[Lane, Flow] = {}
+        self._beyond_cap_since: dict[str, float] = {}
+        self._overbooked_since: float | None = None
         self._settled_at: float | None = None
         # Under `priority`: work that aged jobs may still take ahead of more urgent ones.
         self._aging_credit = 0.0
+
+    def set_placement(self, placement: Placement, capacity: wire.Capacity) -> None:
+        if (placement, capacity) != (self.fleet.placement, self.fleet.capacity):
+            self.fleet.placement, self.fleet.capacity = placement, capacity
+            for job in [*self.backlog, *self._passed_over.values(), *self.outdated.values()]:
+                self._withdraw(job.id)
+                self.offer(job)
 
     def set_rules(self, rules: ShareRules) -> None:
         self.ledger.rules = rules
@@ -65,11 +55,15 @@ class Dispatcher:
         """Take in a change that the fold made. Other workers' work is charged from here."""
         if isinstance(event, wire.Output):
             if event.worker != self._id:
-                # The whole prompt was charged at the start, before anyone knew what was cached.
-                self.ledger.charge(job.spec.flow, -event.cached_tokens, len(event.token_ids))
+                # Each prompt was charged once at the start, before anyone knew what was cached.
+                prompt, output = job.tokens_of(event)
+                is_prepaid = not event.choice % job.spec.n
+                self.ledger.charge(
+                    job.spec.flow, -event.cached_tokens if is_prepaid else prompt, output
+                )
             return
         if isinstance(event, wire.Started) and event.worker != self._id and event.attempt == 1:
-            self.ledger.charge(job.spec.flow, job.spec.prefill_tokens, 0)
+            self.ledger.charge(job.spec.flow, job.spec.prompt_tokens, 0)
         self.fleet.observe(job)
         holding = self.held.get(job.id)
         if holding and (job.ended or (job.attempt >= holding.attempt and job.owner != self._id)):
@@ -77,11 +71,17 @@ class Dispatcher:
         if job.status is Status.QUEUED:
             self.offer(job)
         else:
-            self.backlog.discard(job.id)
+            self._withdraw(job.id)
 
     def offer(self, job: JobState) -> None:
         """Consider a job for claiming: one that is queued, or this worker's own to restart."""
-        if job.id not in self.held and not self._capacity.obstacle(job.spec):
+        if job.id in self.held:
+            return
+        if self.fleet.placement.obstacle(self.fleet.capacity, job.spec):
+            self._passed_over[job.id] = job
+        elif is_for_another_tokenizer(self.fleet.capacity, job.spec):
+            self.outdated[job.id] = job
+        else:
             self.backlog.add(job)
 
     def let_go(self, job: JobState) -> None:
@@ -113,58 +113,137 @@ class Dispatcher:
         self.ledger.settle(self._unserved | self.waiting_flows(), elapsed_s)
 
     def waiting_flows(self) -> set[Flow]:
-        """A paused lane counts as idle, so that it banks no credit."""
-        return {flow for flow in self.backlog.flows() if flow.lane not in self.paused}
+        """A paused lane or a capped tenant counts as idle, so that it banks no credit."""
+        return {
+            flow for flow in self.backlog.flows() if flow.lane not in self.paused
+        } - self._capped
 
     def claim(self, now: float) -> list[Holding]:
         """The jobs to write `started` for. They count as held from now on."""
         for job in self.fleet.overdue(now):
             self.offer(job)
+        self._capped, self._crowded_out = set(), {}
         if not self.backlog:
             return []
         # Work that is claimed but not yet done counts too, or one flow would win every free slot.
         ledger = self.ledger.copy()
         for holding in self.held.values():
             _charge_ahead(ledger, holding)
+        room, caps = Room(self.fleet.capacity, ledger, self.held.values()), self._caps()
         claims: list[Holding] = []
-        while found := self._next(ledger, now):
+        while found := self._next(ledger, room, caps, now):
             holding, promoted = found
             job = holding.job
             self.backlog.discard(job.id)
+            caps.add(job)
             if not self.fleet.leave_to_peer(job, now):
                 self.held[job.id] = holding
+                room.add(holding)
                 claims.append(holding)
                 self._spend_aging_credit(holding, promoted)
             _charge_ahead(ledger, holding)
         return claims
 
-    def stalled(self, now: float) -> list[Holding]:
-        """Displaced jobs that are better handed back to the queue."""
-        rules = self.ledger.rules
-        excess = _sequences(self.held.values()) - self._capacity.slots
-        chosen: list[Holding] = []
-        for holding in sorted(self.held.values(), key=lambda each: each.progressed_at):
-            idle_s = now - holding.progressed_at
-            if idle_s < _STALL_S or _sequences(chosen) >= excess:
-                break
-            # Strict priority would starve it here, whereas in the queue it ages.
-            starving = rules.discipline == "priority" and idle_s > rules.aging_s
-            if starving or self.fleet.spare_slots(holding.job) > _sequences(chosen):
-                chosen.append(holding)
-        return chosen
+    def surplus(self, now: float) -> list[Holding]:
+        """The jobs that are better handed back to the queue, with their output so far."""
+        room = Room(self.fleet.capacity, self.ledger, self.held.values())
+        found = chain(self._beyond_caps(now), self._in_the_way(room), self._displaced(room, now))
+        return list({each.job.id: each for each in found if not each.is_pinned}.values())
 
-    def _next(self, ledger: Ledger, now: float) -> tuple[Holding, bool] | None:
+    def _beyond_caps(self, now: float) -> Iterator[Holding]:
+        excess, before = self._caps().excess() & self.held.keys(), self._beyond_cap_since
+        since = self._beyond_cap_since = {job_id: before.get(job_id, now) for job_id in excess}
+        return (self.held[job_id] for job_id, at in since.items() if now - at >= _PATIENCE_S)
+
+    def _in_the_way(self, room: Room) -> Iterator[Holding]:
+        """Those of a tenant that has had its turn, when a less-served one cannot get in."""
+        for lane, flow in self._crowded_out.items():
+            for holding in room.best_served(lane) if room.is_crowded_out(flow) else ():
+                if self.ledger.rank(flow) < self.ledger.rank(holding.standing.flow):
+                    yield holding
+
+    def _displaced(self, room: Room, now: float) -> Iterator[Holding]:
+        """Those that a peer has room for, while this worker holds more than it can run."""
+        if not room.is_overbooked:
+            self._overbooked_since = None
+            return
+        if self._overbooked_since is None:
+            self._overbooked_since = now
+        if now - self._overbooked_since < _PATIENCE_S:
+            return
+        rules, obstacle = self.ledger.rules, self.fleet.placement.obstacle
+        spare = self.fleet.spare_room()
+        kept = sorted(self.held.values(), key=lambda each: self._worth_keeping(each, now))
+        for holding in list(kept):
+            slots, idle_s = room.slots_of(holding), now - holding.progressed_at
+            rooms = (
+                each
+                for each in spare
+                if each.slots >= min(slots, each.capacity.slots)
+                and each.kv_tokens >= min(holding.kv_tokens, each.capacity.kv_tokens)
+                and not obstacle(each.capacity, holding.job.spec)
+            )
+            if peer := next(rooms, None):
+                peer.slots -= slots
+                peer.kv_tokens -= holding.kv_tokens
+            # Strict priority would starve it here, whereas in the queue it ages.
+            elif not (rules.discipline == "priority" and idle_s > rules.aging_s):
+                continue
+            yield holding
+            kept.remove(holding)
+            if not Room(self.fleet.capacity, self.ledger, kept).is_overbooked:
+                return
+
+    def _worth_keeping(self, holding: Holding, now: float) -> tuple[bool, int, int]:
+        """Lowest for a job that gets no steps, then the least urgent, then the cheapest to move."""
+        is_moving = now - holding.progressed_at < _PATIENCE_S
+        return is_moving, -LANE_ORDER[holding.standing.flow.lane], holding.kv_tokens
+
+    def _caps(self) -> Caps:
+        claimed = (holding.job for holding in self.held.values())
+        return Caps(self.ledger.rules, chain(self.fleet.under_way(), claimed))
+
+    def _withdraw(self, job_id: str) -> None:
+        self.backlog.discard(job_id)
+        self._passed_over.pop(job_id, None)
+        self.outdated.pop(job_id, None)
+
+    def _next(
+        self, ledger: Ledger, room: Room, caps: Caps, now: float
+    ) -> tuple[Holding, bool] | None:
         while expired := [job for job in self.backlog.heads() if job.deadline < now]:
             for job in expired:
                 self.backlog.discard(job.id)
-        for place, (head, priority) in enumerate(self._candidates(ledger)):
-            holding = _holding(head, priority, now)
-            if self._may_take(holding, ledger, is_first=place == 0):
-                if near := self.fleet.pick(self._equals(head, now), now):
-                    other = _holding(near, priority, now)
-                    holding = other if self._may_take(other, ledger, place == 0) else holding
+        heads = [job for job in self.backlog.heads() if job.spec.lane not in self.paused]
+        self._capped = {job.spec.flow for job in heads if not caps.allow(job)}
+        heads = [job for job in heads if job.spec.flow not in self._capped]
+        # Lanes whose room is kept for a less-served tenant that has nothing here.
+        kept: set[Lane] = set()
+        for place, (head, priority) in enumerate(self._candidates(heads, ledger)):
+            flow = head.spec.flow
+            if flow.lane in kept or not self._may_take(head):
+                continue
+            claim = (place == 0, not room.holds(flow) and self._is_owed(head))
+            if room.admits(holding := Holding.of(head, priority, now), *claim):
+                # Workers that took different jobs of a capped tenant would together pass its cap.
+                is_free = flow.tenant not in ledger.rules.max_running
+                if is_free and (near := self.fleet.pick(self._equals(head, now), now)):
+                    other = Holding.of(near, priority, now)
+                    if self._may_take(near) and room.admits(other, *claim):
+                        holding = other
                 return holding, priority != head.spec.priority
+            if ledger.rules.discipline == "wfq" and not room.holds(flow):
+                kept.add(flow.lane)
+                if room.is_crowded_out(flow):
+                    self._crowded_out[flow.lane] = flow
         return None
+
+    def _is_owed(self, job: JobState) -> bool:
+        """Whether a flow with nothing here gets in without waiting for others to catch up."""
+        spec, ledger = job.spec, self.ledger
+        if spec.lane is Lane.INTERACTIVE:
+            return True
+        return ledger.arrears(spec.flow) >= turn_work(spec.prompt_tokens, ledger.rules)
 
     def _equals(self, head: JobState, now: float) -> Iterator[JobState]:
         line = self.backlog.line(head.spec.flow)
@@ -172,15 +251,12 @@ class Dispatcher:
             lambda j: j.spec.priority == head.spec.priority and j.deadline >= now, line
         )
 
-    def _may_take(self, new: Holding, ledger: Ledger, is_first: bool) -> bool:
-        # One suspect at a time, so that a crash points at one job.
-        if new.job.is_suspect and any(each.job.is_suspect for each in self.held.values()):
-            return False
-        return self._has_room(new, ledger, is_first)
+    def _may_take(self, job: JobState) -> bool:
+        """One suspect at a time, so that a crash points at one job."""
+        return not (job.is_suspect and any(each.job.is_suspect for each in self.held.values()))
 
-    def _candidates(self, ledger: Ledger) -> list[tuple[JobState, int]]:
+    def _candidates(self, heads: list[JobState], ledger: Ledger) -> list[tuple[JobState, int]]:
         """Each flow's next job, best claim first, with the priority at which it would run."""
-        heads = [job for job in self.backlog.heads() if job.spec.lane not in self.paused]
         heads.sort(key=self.backlog.key)
         if ledger.rules.discipline == "wfq":
             heads.sort(key=lambda job: ledger.rank(job.spec.flow))
@@ -190,30 +266,6 @@ class Dispatcher:
                 return [(aged, urgent.spec.priority)]
             return [(urgent, urgent.spec.priority)]
         return [(job, job.spec.priority) for job in heads]
-
-    def _has_room(self, new: Holding, ledger: Ledger, is_first: bool) -> bool:
-        """Free room is kept for the first candidate. Others get in only by displacing a job."""
-        held, slots, lane = list(self.held.values()), self._capacity.slots, new.standing.flow.lane
-        if is_first and self._fits(new, held):
-            return True
-        if _sequences(held) >= _OVERBOOKING[lane] * slots:
-            return False
-        if is_first and ledger.rules.discipline == "wfq":
-            # The least-served lane need not wait for long jobs to end: it may hold its share of
-            # the slots at any time, and the engine takes turns by the ledger.
-            weights = ledger.rules.lane_weights
-            in_lane = [each for each in held if each.standing.flow.lane is lane]
-            if _sequences([new, *in_lane]) <= slots * weights[lane] / sum(weights.values()):
-                return self._fits(new, in_lane)
-        rivals = [each for each in held if not ledger.outranks(new.standing, each.standing)]
-        return len(rivals) < len(held) and self._fits(new, rivals)
-
-    def _fits(self, new: Holding, others: list[Holding]) -> bool:
-        together = [new, *others]
-        return not others or (
-            _sequences(together) <= self._capacity.slots
-            and sum(each.kv_tokens for each in together) <= self._capacity.kv_tokens
-        )
 
     def _spend_aging_credit(self, holding: Holding, promoted: bool) -> None:
         rules = self.ledger.rules
@@ -226,21 +278,5 @@ class Dispatcher:
             self._aging_credit = min(self._aging_credit, 0.0) + earned
 
 
-def _holding(job: JobState, priority: int, now: float) -> Holding:
-    generated = sum(job.positions)
-    return Holding(
-        job=job,
-        attempt=job.attempt + 1,
-        standing=Standing(job.spec.flow, priority),
-        progressed_at=now,
-        prefill_left=0 if generated else job.spec.prefill_tokens,
-        generated=generated,
-    )
-
-
 def _charge_ahead(ledger: Ledger, holding: Holding) -> None:
     ledger.charge(holding.standing.flow, holding.prefill_left, holding.expected_output)
-
-
-def _sequences(holdings: Iterable[Holding]) -> int:
-    return sum(len(holding.job.choices) for holding in holdings)

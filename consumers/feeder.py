@@ -1,6 +1,7 @@
 """Takes batches from their file to their results, with only a window of each one's rows queued."""
 
 import asyncio
+import heapq
 import logging
 import time
 from collections import Counter, deque
@@ -39,8 +40,8 @@ class Desk(Protocol):
 
     backlog: Backlog
 
-    async def submit(self, batch: BatchState, start: int, rows: list[StoredRow]) -> None:
-        """Writes an `accepted` or a `row_refused` for each row, and folds them."""
+    async def submit(self, batch: BatchState, rows: dict[int, StoredRow]) -> None:
+        """Writes an `accepted` or a `row_refused` for the row at each position, and folds them."""
         ...
 
     def succeeded(self, batch: BatchState, position: int) -> bool: ...
@@ -92,7 +93,7 @@ class Feeder:
                 await _wait(self._changed, 4 * _TICK_S)
 
     def is_ours(self, batch: BatchState) -> bool:
-        return self.member.roster.is_in_charge(self.model, batch.id)
+        return not self.files.is_wrong and self.member.roster.feeds(self.model, batch.id)
 
     def _on_change(self, batch: BatchState) -> None:
         feed = self._feeds.get(batch.id)
@@ -139,9 +140,7 @@ class _Feed:
         except FileNotFoundError:
             # Another replica may have finished the batch and tidied up.
             await self._feeder.member.catch_up()
-            message = (
-                "A file that this batch needs has expired, was deleted, or is in another store."
-            )
+            message = "A file that this batch needs has expired, was deleted, or was lost."
             error = wire.LineError("file_not_found", message)
             failed = wire.BatchFailed(self._batch.id, (error,))
             await self._publish(*row_cancellations(self._batch), failed)
@@ -165,14 +164,15 @@ class _Feed:
         elif self._should_collect():
             await self._collect()
         elif count := self._room():
-            await self._feed(count)
+            await (self._feed_again(count) if batch.again else self._feed(count))
         else:
             return False
         return True
 
     def _room(self) -> int:
         feeder, batch = self._feeder, self._batch
-        if not batch.takes_row(batch.fed, feeder.member.now()) or not feeder.view.is_writable:
+        position = min(batch.again, default=batch.fed)
+        if not batch.takes_row(position, feeder.member.now()) or not feeder.view.is_writable:
             return 0
         slots = sum(each.slots for each in feeder.member.roster.workers(feeder.model).values())
         cap = feeder.member.policy.queue.max_batch_rows
@@ -190,11 +190,18 @@ class _Feed:
             self._unread, self._position = self.files.rows(start), start
         if not self._rows:
             self._rows.extend(await asyncio.to_thread(_some, self._unread))
-        await self._feeder.desk.submit(self._batch, start, list(islice(self._rows, count)))
+        rows = dict(enumerate(islice(self._rows, count), start))
+        await self._feeder.desk.submit(self._batch, rows)
+
+    async def _feed_again(self, count: int) -> None:
+        wanted = heapq.nsmallest(count, self._batch.again)
+        span = zip(range(wanted[0], wanted[-1] + 1), self.files.rows(wanted[0]), strict=False)
+        rows = await asyncio.to_thread(_some, (row for at, row in span if at in wanted))
+        await self._feeder.desk.submit(self._batch, dict(zip(wanted, rows, strict=False)))
 
     def _should_collect(self) -> bool:
         batch = self._batch
-        is_last = not batch.open and (batch.stop or batch.fed == batch.total)
+        is_last = not (batch.open or batch.again) and (batch.stop or batch.fed == batch.total)
         is_due = time.monotonic() - self._collected_at > _SEGMENT_S
         return len(batch.uncollected) >= (1 if is_last or is_due else _SEGMENT_ROWS)
 

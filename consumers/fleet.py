@@ -2,12 +2,16 @@
 
 import zlib
 from collections import Counter, deque
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
 
 from ..schemas.fold import JobState
 from ..schemas.lanes import LANE_ORDER, Lane
+from ..schemas.placement import Placement
+from ..schemas.share import Flow
 from ..schemas.wire import Capacity
+from .room import LOOK_AHEAD_TOKENS
 
 # How long the preferred worker is given before another takes the job.
 GRACE_S = 0.15
@@ -18,16 +22,25 @@ _RECENT_S = 2.0
 _MAX_SPREAD = 1024
 
 
+@dataclass(slots=True)
+class Spare:
+    capacity: Capacity
+    slots: int
+    kv_tokens: int
+
+
 class Fleet:
     """A preference is worked out as the job is folded, from the log alone, so that all agree."""
 
     def __init__(self, own_id: str, capacity: Capacity) -> None:
         self._own_id = own_id
-        self._capacity = capacity
+        self.capacity = capacity
         self.peers: dict[str, Capacity] = {}
+        self.placement = Placement()
         # Each running job with its owner, this worker's own included.
         self.running: dict[str, tuple[JobState, str]] = {}
         self._running_by_lane: Counter[Lane] = Counter()
+        self._running_by_flow: Counter[Flow] = Counter()
         # Oldest first, each with the log's time when it was made.
         self._preferred: dict[str, tuple[JobState, str, float]] = {}
         # Sequences that each worker runs, or is preferred for.
@@ -43,11 +56,13 @@ class Fleet:
         self._forget_preference(job.id)
         if known := self.running.pop(job.id, None):
             self._running_by_lane[job.spec.lane] -= 1
+            self._running_by_flow[job.spec.flow] -= 1
             self._add_load(known[1], -job.spec.choices)
         self._advance(job.finished_at or job.started_at or job.created_at)
         if job.owner:
             self.running[job.id] = (job, job.owner)
             self._running_by_lane[job.spec.lane] += 1
+            self._running_by_flow[job.spec.flow] += 1
             self._add_load(job.owner, job.spec.choices)
             if job.owner != self._own_id:
                 self._peer_claims.append(self._log_time)
@@ -92,13 +107,22 @@ class Fleet:
     def is_waiting(self) -> bool:
         return bool(self._left_until)
 
-    def spare_slots(self, job: JobState) -> int:
-        """Free slots on other workers that could run this job."""
-        return sum(
-            max(0, capacity.slots - self._load[peer])
+    def under_way(self) -> Iterator[JobState]:
+        """The jobs that run, in the order of starting, and those left for a peer to start."""
+        return (job for job, _ in chain(self.running.values(), self._left_until.values()))
+
+    def spare_room(self) -> list[Spare]:
+        """What each peer has free."""
+        rooms = {
+            peer: Spare(capacity, capacity.slots - self._load[peer], capacity.kv_tokens)
             for peer, capacity in self.peers.items()
-            if not capacity.obstacle(job.spec)
-        )
+            if capacity.slots > self._load[peer]
+        }
+        for job, owner in self.running.values() if rooms else ():
+            if owner in rooms:
+                held = job.spec.prompt_tokens + sum(job.positions)
+                rooms[owner].kv_tokens -= held + LOOK_AHEAD_TOKENS * job.spec.choices
+        return list(rooms.values())
 
     def preferred(self, job: JobState) -> str | None:
         return self._preferred[job.id][1] if job.id in self._preferred else None
@@ -106,10 +130,11 @@ class Fleet:
     def choose(self, job: JobState) -> str | None:
         """The worker to prefer for a job that has just been queued."""
         spec = job.spec
-        workers = self.peers | {self._own_id: self._capacity}
-        loads = {w: self._load[w] / c.slots for w, c in workers.items() if not c.obstacle(spec)}
+        workers, obstacle = self.peers | {self._own_id: self.capacity}, self.placement.obstacle
+        loads = {w: self._load[w] / c.slots for w, c in workers.items() if not obstacle(c, spec)}
         least = min(loads.values(), default=None)
-        may_displace = any(
+        is_shut_out = bool(self.running) and not self._running_by_flow[spec.flow]
+        may_displace = is_shut_out or any(
             count and LANE_ORDER[lane] > LANE_ORDER[spec.lane]
             for lane, count in self._running_by_lane.items()
         )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ..broker.member import Member
 from ..schemas import wire
-from ..schemas.errors import BrokerUnavailable
+from ..schemas.errors import BrokerUnavailable, RecordTooLarge
 from ..store.files import FileStore
 from .run import Run
 from .spiller import Spiller
@@ -79,7 +79,13 @@ class Publisher:
         if not events:
             return
         try:
-            await self._member.publish(self._model, events)
+            try:
+                await self._member.publish(self._model, events)
+            except RecordTooLarge as error:
+                # Another attempt would only meet the same limit.
+                refusal, failed = error.refusal(), (r for r in runs if r.job.id in error.ids)
+                ends = [run.failure(refusal.code, refusal.message) for run in failed]
+                await self._member.publish(self._model, ends)
         except BrokerUnavailable as error:
             logger.warning("%d jobs will resume from the log: %s", len(runs), error)
             for run in runs:

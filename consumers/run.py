@@ -1,17 +1,21 @@
 """One attempt at a job: tokens in from the engine, events out for the log."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
 from ..broker.traces import AttemptTrace
-from ..engine.interface import Request, Scored, SequenceId, Token
+from ..engine.interface import Limits, Request, Scored, SequenceId, Token
 from ..render.text import TextStream
 from ..schemas import wire
-from .dispatch import Holding
+from .room import Holding
 
 # Output that nobody watches is published this often, which bounds the work that a crash repeats.
 _CHECKPOINT_S = 2.0
+
+# Withheld output is cut into events of this many tokens, so that each fits a record.
+_PIECE_TOKENS = 2048
 
 
 @dataclass(slots=True)
@@ -26,6 +30,8 @@ class _Choice:
     began_at: float | None = None
     scores: bytearray = field(default_factory=bytearray)
     prompt_scores: bytearray = field(default_factory=bytearray)
+    # Its events so far, if none is to be published before its last.
+    withheld: list[wire.Event] | None = None
 
 
 class Run:
@@ -36,6 +42,7 @@ class Run:
         self._holding = holding
         self._author = (holding.job.id, holding.attempt, worker)
         self._choices: list[_Choice] = []
+        self._new_stream: Callable[[int], TextStream] | None = None
         self._published_at = holding.progressed_at
         self._has_published = False
         self._outputs: list[wire.Event] = []
@@ -49,19 +56,22 @@ class Run:
         # Of log probabilities that were published in records, not files.
         self.inline_bytes = 0
 
-    def begin(self, ticket: wire.Ticket, tokenizer: Tokenizer, max_model_len: int) -> list[Request]:
+    def begin(self, ticket: wire.Ticket, tokenizer: Tokenizer, limits: Limits) -> list[Request]:
         """Rebuild each choice from the output so far, and say what is left for the engine."""
         job, requests = self.job, []
+        self._new_stream = lambda n: TextStream(
+            tokenizer, ticket.prompts[n // ticket.n], ticket.sampling
+        )
         for index, folded in enumerate(job.choices):
             prompt = ticket.prompts[index // ticket.n]
-            stream = TextStream(tokenizer, prompt, ticket.sampling)
+            stream = self._new_stream(index)
             choice = _Choice(stream, len(folded.token_ids), closed=bool(folded.finish_reason))
             self._choices.append(choice)
             if choice.closed:
                 continue
             for token_id in folded.token_ids:
                 stream.push(token_id)
-            if len(prompt) + choice.position >= max_model_len:
+            if len(prompt) + choice.position >= limits.max_model_len:
                 choice.text = stream.flush("length")
                 continue
             requests.append(
@@ -81,7 +91,16 @@ class Run:
                     traceparent=self.trace.parent,
                 )
             )
+            if limits.is_upstream and not requests[-1].upstream_can_resume:
+                self._holding.is_pinned = True
+                choice.withheld = [] if requests[-1].is_withheld else None
         return requests
+
+    def restart(self, index: int) -> None:
+        """Forget a withheld choice's output."""
+        assert self._new_stream is not None
+        if not self._choices[index].stream.finish_reason:
+            self._choices[index] = _Choice(self._new_stream(index), 0, withheld=[])
 
     @property
     def sequence_ids(self) -> list[SequenceId]:
@@ -111,7 +130,7 @@ class Run:
             choice.scores += token.scores
             choice.text += choice.stream.push(token.token_id, token.finish_reason)
             # Clients of a stream expect a chunk for each token.
-            if self.job.spec.stream:
+            if self.job.spec.stream or len(choice.token_ids) >= _PIECE_TOKENS:
                 self._seal(token.id.choice)
         return choice.stream.finish_reason is not None
 
@@ -121,7 +140,10 @@ class Run:
             choice.text += choice.stream.flush(reason)
 
     def fail(self, code: str, message: str) -> None:
-        self._last_word = wire.Failed(*self._author, code, message)
+        self._last_word = self.failure(code, message)
+
+    def failure(self, code: str, message: str) -> wire.Event:
+        return wire.Failed(*self._author, code, message)
 
     def release(self, crashed: bool = False) -> None:
         if not (self.finished or self._last_word):
@@ -141,8 +163,9 @@ class Run:
         if self.closed:
             return []
         self._published_at, self._has_published = now, True
-        for index in range(len(self._choices)):
-            self._seal(index)
+        for index, choice in enumerate(self._choices):
+            if choice.withheld is None or choice.stream.finish_reason:
+                self._seal(index)
         events, self._outputs = self._outputs, []
         if self._last_word is None and self.finished:
             self._last_word = wire.Completed(*self._author, [c.position for c in self._choices])
@@ -158,12 +181,15 @@ class Run:
             content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
             scores = (_emptied(choice.scores), _emptied(choice.prompt_scores))
             start = (choice.cached_tokens, choice.began_at)
-            self._outputs.append(
+            (self._outputs if choice.withheld is None else choice.withheld).append(
                 wire.Output(*self._author, index, choice.position, *content, *scores, *start)
             )
             choice.position += len(choice.token_ids)
             choice.token_ids, choice.text, choice.cached_tokens, choice.began_at = [], "", 0, None
             choice.closed = stream.finish_reason is not None
+            if choice.closed and choice.withheld:
+                self._outputs += choice.withheld
+                choice.withheld = None
 
 
 def _emptied(rows: bytearray) -> wire.Scores | None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from itertools import islice
 
 from ..broker.job_log import log_job
 from ..broker.member import Member
@@ -11,13 +12,14 @@ from ..engine.interface import Engine, EngineCrashed, Report, Request, SequenceI
 from ..render.model import Model
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError
-from ..schemas.fold import JobState, expiry
+from ..schemas.fold import MODEL_CHANGED, JobState, expiry
 from ..schemas.lanes import Lane
 from ..store.files import FileStore
 from ..store.view import JobView
-from .dispatch import Dispatcher, Holding
+from .dispatch import Dispatcher
 from .offsets import OffsetCommitter
 from .publisher import Publisher
+from .room import Holding
 from .run import Run
 
 logger = logging.getLogger("fairlane.worker")
@@ -25,6 +27,9 @@ logger = logging.getLogger("fairlane.worker")
 _TICK_S = 0.25
 _GRACE_TICK_S = 0.05
 _RETRY_S = 0.5
+
+_ENDINGS_AT_ONCE = 1000
+_CHANGED = "The model was replaced by one with another tokenizer. Submit the request again."
 
 
 class Worker:
@@ -114,6 +119,9 @@ class Worker:
 
     def _on_report(self, report: Report) -> None:
         now, dispatcher = self._member.now(), self._dispatcher
+        for sequence_id in report.restarted:
+            if run := self._open_run(sequence_id):
+                run.restart(sequence_id.choice)
         for sequence_id, tokens in report.prefilled:
             dispatcher.charge(sequence_id.job, tokens, 0, now)
         for sequence_id, tokens in report.cached:
@@ -185,6 +193,8 @@ class Worker:
         member, dispatcher = self._member, self._dispatcher
         waiting = len(self._view.live) - len(dispatcher.fleet.running)
         dispatcher.set_rules(member.policy.share_rules(now, waiting))
+        if capacity := member.offer:
+            dispatcher.set_placement(member.roster.placement(self._model.name), capacity)
         dispatcher.settle(now)
         # API replicas write timeouts too, but a worker must not run on if none is up.
         events: list[wire.Event] = [
@@ -198,7 +208,11 @@ class Worker:
                 dispatcher.offer(job)
                 if job.spec.lane in dispatcher.paused and job.id not in dispatcher.held:
                     events.append(wire.Released(job.id, job.attempt, owner))
-        for holding in dispatcher.stalled(now):
+        for job in islice(dispatcher.outdated.values(), _ENDINGS_AT_ONCE):
+            # Only its owner can fail a job.
+            author = (job.id, job.attempt + 1, member.id)
+            events += (wire.Started(*author), wire.Failed(*author, MODEL_CHANGED, _CHANGED))
+        for holding in dispatcher.surplus(now):
             if run := self._runs.get(holding.job.id):
                 self._release(run)
         if self._runs:
@@ -251,7 +265,7 @@ class Worker:
             logger.error("job %s failed: %s", claim.job.id, ticket, extra={"job_id": claim.job.id})
             run.fail("bad_ticket", str(ticket))
         else:
-            requests = run.begin(ticket, self._model.tokenizer, self._engine.limits.max_model_len)
+            requests = run.begin(ticket, self._model.tokenizer, self._engine.limits)
         if requests and not self._is_open:
             self._release(run)
             return []

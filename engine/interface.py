@@ -72,6 +72,16 @@ class Request:
     traceparent: str | None = None
 
     @property
+    def upstream_can_resume(self) -> bool:
+        """A grammar would start again from its beginning, and images have no token ids."""
+        return self.chat is None and self.sampling.grammar is None
+
+    @property
+    def is_withheld(self) -> bool:
+        """With an upstream, its output is published only once whole, so that it can start again."""
+        return not (self.upstream_can_resume or self.watched or self.generated)
+
+    @property
     def cache_owner(self) -> bytes:
         """Equal for two requests exactly when they may share cached prompts."""
         return hashlib.sha256(ascii((self.standing.flow.tenant, self.cache_salt)).encode()).digest()
@@ -116,6 +126,8 @@ class Report:
     # Sequences that ended with no further token.
     ended: list[tuple[SequenceId, Literal["stop", "length"]]] = field(default_factory=list)
     failed: list[Failure] = field(default_factory=list)
+    # Withheld sequences whose earlier tokens are void. All else in the report came afterwards.
+    restarted: list[SequenceId] = field(default_factory=list)
     preemptions: int = 0
     # The part of the KV cache that sequences hold, if the engine knows.
     kv_usage: float | None = None

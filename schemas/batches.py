@@ -10,7 +10,7 @@ from enum import StrEnum
 import msgspec
 
 from . import wire
-from .fold import HORIZON_S, MAX_KEEP_S, JobState, Status
+from .fold import HORIZON_S, MAX_KEEP_S, MODEL_CHANGED, JobState, Status
 
 MAX_ROWS = 50_000
 MAX_FILE_BYTES = 200 * 1024 * 1024
@@ -51,6 +51,10 @@ class BatchState(msgspec.Struct, gc=False):
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    # The positions that wait to be rendered again, since the tokenizer has changed, and the round
+    # of the latest job of each that has been.
+    again: set[int] = set()
+    rounds: dict[int, int] = {}
 
     @property
     def id(self) -> str:
@@ -76,20 +80,27 @@ class BatchState(msgspec.Struct, gc=False):
     def forgotten(self, now: float) -> bool:
         return self.forget_at is not None and now > self.forget_at
 
+    def job_id(self, position: int) -> str:
+        return row_id(self.id, position, self.rounds.get(position, 0))
+
+    def next_round(self, position: int) -> int:
+        return self.rounds.get(position, 0) + 1 if position in self.again else 0
+
     def takes_row(self, position: int, at: float) -> bool:
-        in_turn = self.phase is Phase.IN_PROGRESS and position == self.fed < self.total
-        return in_turn and at <= self.expires_at
+        in_turn = position == self.fed < self.total or position in self.again
+        return in_turn and self.phase is Phase.IN_PROGRESS and at <= self.expires_at
 
 
 _CLOSING = (Phase.FINALIZING, Phase.CANCELLING)
 
 
-def row_id(batch_id: str, position: int) -> str:
-    return f"job_{hashlib.sha256(f'{batch_id} {position}'.encode()).hexdigest()[:32]}"
+def row_id(batch_id: str, position: int, round: int = 0) -> str:
+    name = f"{batch_id} {position} {round}" if round else f"{batch_id} {position}"
+    return f"job_{hashlib.sha256(name.encode()).hexdigest()[:32]}"
 
 
 def row_cancellations(batch: BatchState) -> list[wire.Event]:
-    return [wire.Cancelled(row_id(batch.id, n), "Its batch has stopped.") for n in batch.open]
+    return [wire.Cancelled(batch.job_id(n), "Its batch has stopped.") for n in batch.open]
 
 
 def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> BatchState | None:
@@ -105,7 +116,8 @@ def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> B
             _enter(batch, Phase.IN_PROGRESS, at)
         case wire.RowRefused() if batch.takes_row(event.position, at):
             batch.uncollected[event.position] = event
-            batch.fed += 1
+            batch.fed += event.position == batch.fed
+            batch.again.discard(event.position)
             batch.failed += 1
         case wire.BatchCollected() if _is_next_segment(batch, event):
             batch.segments.append(event.segment)
@@ -116,10 +128,10 @@ def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> B
             ):
                 _enter(batch, Phase.FINALIZING, at)
         case wire.BatchCancelled() if batch.phase not in _CLOSING:
-            batch.stop = Phase.CANCELLED
+            _stop(batch, Phase.CANCELLED)
             _enter(batch, Phase.CANCELLING, at)
         case wire.BatchExpired() if batch.phase not in _CLOSING and at > batch.expires_at:
-            batch.stop = Phase.EXPIRED
+            _stop(batch, Phase.EXPIRED)
             _enter(batch, Phase.FINALIZING, at)
         case wire.BatchFinished() if batch.is_collected:
             batch.failed += batch.total - batch.fed
@@ -140,7 +152,14 @@ def note_row(batch: BatchState, job: JobState) -> None:
     if position == batch.fed:
         batch.fed += 1
         batch.open.add(position)
-    if job.ended:
+    elif position in batch.again:
+        batch.again.remove(position)
+        batch.rounds[position] = job.spec.row.round
+        batch.open.add(position)
+    if job.error and job.error.code == MODEL_CHANGED and not batch.stop:
+        batch.open.discard(position)
+        batch.again.add(position)
+    elif job.ended:
         batch.open.discard(position)
         batch.uncollected[position] = None
         batch.completed += job.status is Status.COMPLETED
@@ -153,6 +172,13 @@ def note_row(batch: BatchState, job: JobState) -> None:
 def _is_next_segment(batch: BatchState, event: wire.BatchCollected) -> bool:
     is_next = event.number == len(batch.segments) and bool(event.positions)
     return is_next and all(position in batch.uncollected for position in event.positions)
+
+
+def _stop(batch: BatchState, ending: Phase) -> None:
+    batch.stop = ending
+    batch.uncollected |= dict.fromkeys(sorted(batch.again))
+    batch.failed += len(batch.again)
+    batch.again.clear()
 
 
 def _enter(batch: BatchState, phase: Phase, at: float) -> None:

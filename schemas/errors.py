@@ -1,5 +1,6 @@
 """Errors, named for the response that they need."""
 
+from collections.abc import Collection
 from typing import Any
 
 
@@ -13,6 +14,18 @@ class StartOver(Exception):
 
 class BrokerUnavailable(Exception):
     """The log did not answer in time. A write that raised this may still land."""
+
+
+class RecordTooLarge(BrokerUnavailable):
+    """A record is above its topic's limit, and was not written. Trying again will not help."""
+
+    def __init__(self, topic: str, size: int, ids: Collection[str] = ()) -> None:
+        super().__init__(f"a record of {size} bytes is above max.message.bytes of topic {topic}")
+        # The jobs whose events these were, where each is too large even alone.
+        self.ids = ids
+
+    def refusal(self) -> "Refusal":
+        return Refusal(413, "record_too_large", f"The broker cannot take it: {self}.")
 
 
 class Refusal(Exception):

@@ -23,6 +23,9 @@ MAX_KEEP_S = 3 * 86400.0
 SUSPECT_AFTER_CRASHES = 2
 DEAD_LETTER = "dead_letter"
 
+# The tokenizer for which a job was rendered is no longer served.
+MODEL_CHANGED = "model_changed"
+
 _KEPT_MOVES = 20
 
 

@@ -1,7 +1,9 @@
 """Who is alive, judged from the heartbeats in the log and never from a local clock."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 
+from .placement import Placement
 from .wire import Capacity, Heartbeat, Load
 
 HEARTBEAT_S = 1.0
@@ -63,14 +65,41 @@ class Roster:
     def load(self, worker: str) -> Load:
         return self._last[worker][0].load
 
+    def placement(self, model: str) -> Placement:
+        workers = (beat.capacity for beat in self._alive() if beat.capacity)
+        taking = frozenset(each for each in workers if each.model == model and not each.draining)
+        copies = [(beat.renders_for or {}).get(model) for beat in self.replicas(model)]
+        return Placement(taking, frozenset(filter(None, copies if all(copies) else ())))
+
+    def replicas(self, model: str | None = None) -> list[Heartbeat]:
+        """The API replicas that are ready, for one model or any."""
+        return [b for b in self._alive() if (model in b.fronts if model else b.fronts)]
+
     def is_in_charge(self, model: str, subject: str) -> bool:
         """Whether a chore falls to this API replica. Around a death, two may think so."""
-        peers = (p for p, (beat, _) in self._last.items() if model in beat.fronts)
-        replicas = {self._own_id, *(peer for peer in peers if not self.is_dead(peer))}
-        chosen = min(
-            replicas, key=lambda each: hashlib.sha256(f"{each} {subject}".encode()).digest()
-        )
+        return self._is_chosen(self.replicas(model), subject)
+
+    def feeds(self, model: str, batch_id: str) -> bool:
+        """Likewise for a batch, which needs the file store and rows that some worker will run."""
+        able = [beat for beat in self.replicas(model) if not beat.wrong_store]
+        served = [each.fingerprint for each in self.workers(model).values()]
+
+        def is_served(beat: Heartbeat) -> bool:
+            copy = (beat.renders_for or {}).get(model)
+            return copy is None or any(not copy.mismatch(each) for each in served)
+
+        matching = list(filter(is_served, able))
+        if matching and self._own_id in self._last and not is_served(self._last[self._own_id][0]):
+            return False
+        return self._is_chosen(matching or able, batch_id)
+
+    def _is_chosen(self, others: Iterable[Heartbeat], subject: str) -> bool:
+        names = {self._own_id, *(beat.id for beat in others)}
+        chosen = min(names, key=lambda each: hashlib.sha256(f"{each} {subject}".encode()).digest())
         return chosen == self._own_id
+
+    def _alive(self) -> Iterator[Heartbeat]:
+        return (beat for peer, (beat, _) in self._last.items() if not self.is_dead(peer))
 
     def _silence_s(self, heard_at: float) -> float:
         return self._now - max(heard_at, self._listening_since)

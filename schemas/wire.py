@@ -112,6 +112,8 @@ class Row(_Wire, frozen=True):
     custom_id: str
     # It waits as if it had been accepted at this time, so that batches take turns.
     turn: float
+    # How often it has been rendered again, for another tokenizer.
+    round: int = 0
 
 
 class LineError(_Wire, frozen=True):
@@ -166,6 +168,11 @@ class Accepted(_Event, frozen=True, tag="accepted"):
     notify: Literal["job", "response"] | None = None
     has_images: bool = False
     traceparent: str | None = None
+    # The client chose `max_tokens`. Otherwise that is only what the longest context had left.
+    stated_max_tokens: bool = False
+    # The ticket is in the file store, or log probabilities may go there.
+    ticket_in_file: bool = False
+    scored: bool = False
 
     @property
     def flow(self) -> Flow:
@@ -355,16 +362,8 @@ class Capacity(_Wire, frozen=True):
     upstream: bool = False
     # It finishes the jobs that it has, and takes no more.
     draining: bool = False
-
-    def obstacle(self, job: Accepted) -> str | None:
-        """Why this worker can never run the job, if there is a reason."""
-        if job.has_images and not self.upstream:
-            return "it has images, and no worker runs with --upstream"
-        if part := self.fingerprint.mismatch(job.fingerprint):
-            return f"the workers' {part} and the API's do not match"
-        if max(job.prompt_lengths) >= self.max_model_len:
-            return f"the prompt does not fit the workers' context of {self.max_model_len} tokens"
-        return None
+    # Its `--files-url` is not the deployment's file store.
+    wrong_store: bool = False
 
 
 class Load(_Wire, frozen=True):
@@ -388,6 +387,9 @@ class Heartbeat(_Wire, frozen=True):
     load: Load = Load()
     # Sent once by an API replica: for each of these workers, whether it is to drain.
     drain: dict[str, bool] | None = None
+    # From API replicas: their copy of each model, and whether they lack the deployment's files.
+    renders_for: dict[str, Fingerprint] | None = None
+    wrong_store: bool = False
 
 
 class Pause(_Wire, frozen=True):
@@ -402,6 +404,10 @@ class PolicyRecord(_Wire, frozen=True):
     policy: dict[str, Any]
     # Digests of the files published so far, newest last.
     files: tuple[str, ...] = ()
+    # The settings in the last of them.
+    file: dict[str, Any] | None = None
+    # Hashes of the keys that an admin removed, newest last. No edit of a file brings one back.
+    revoked: tuple[str, ...] = ()
 
 
 class Undecodable(Exception):
@@ -437,13 +443,13 @@ def decode(data: bytes, kind: type[_Record]) -> _Record:
         raise _undecodable(error) from None
 
 
-def encode_events(events: list[Event]) -> list[bytes]:
+def encode_events(events: list[Event], max_bytes: int = MAX_RECORD_BYTES) -> list[bytes]:
     """As few records as hold the events, in order."""
     record = encode({"v": VERSION, "events": events})
-    if len(record) <= MAX_RECORD_BYTES or len(events) == 1:
+    if len(record) <= max_bytes or len(events) == 1:
         return [record]
     half = len(events) // 2
-    return encode_events(events[:half]) + encode_events(events[half:])
+    return encode_events(events[:half], max_bytes) + encode_events(events[half:], max_bytes)
 
 
 def decode_events(data: bytes) -> tuple[list[Event], list[Undecodable]]:

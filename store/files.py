@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -43,20 +43,61 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(first_line(error)) from error
 
 
+class WrongStore(OSError):
+    def __init__(self) -> None:
+        super().__init__(
+            "this process's --files-url is not the deployment's file store; give it the same as "
+            "the others, or if that store is lost, run `fairlane files adopt`"
+        )
+
+
 class FileStore:
-    """Methods raise `OSError`."""
+    """Methods raise `OSError`, and all raise `WrongStore` while this is not the expected store."""
 
     def __init__(self, url: str) -> None:
+        # Processes that read the same marker share the same store.
+        self.marker = b""
+        self.expected: bytes | None = None
         try:
             self._fs, self._root = fsspec.url_to_fs(url, use_listings_cache=False)
-            try:
-                # Processes that read the same marker share the same store.
-                self.marker = self.read(_MARKER)
-            except FileNotFoundError:
-                self.write(_MARKER, [uuid.uuid4().hex.encode()], replace=False)
-                self.marker = self.read(_MARKER)
+            self.mark()
         except (OSError, ValueError, ImportError) as error:
             raise FatalError(f"cannot use --files-url: {first_line(error)}") from error
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.expected not in (None, self.marker)
+
+    @_as_os_error()
+    def mark(self) -> None:
+        """Gives the store a marker, unless it has one. Of several that try at once, one wins."""
+        path, marker = self._join(_MARKER), uuid.uuid4().hex.encode()
+        if isinstance(self._fs, LocalFileSystem):
+            os.makedirs(self._root, exist_ok=True)
+        self.check()
+        if not self.marker:
+            with suppress(FileExistsError), cast(IO[bytes], self._fs.open(path, "xb")) as file:
+                file.write(marker)
+            # A local file is empty for a moment, or for good if its maker died in that moment.
+            for _ in range(50):
+                self.check()
+                if self.marker:
+                    return
+                time.sleep(0.02)
+            self._fs.pipe_file(path, marker)
+            self.check()
+
+    @_as_os_error()
+    def check(self) -> None:
+        """Reads the marker again, since a store can be emptied or mounted while in use."""
+        try:
+            self.marker = self._fs.cat_file(self._join(_MARKER))
+        except FileNotFoundError:
+            self.marker = b""
+
+    def require_expected(self) -> None:
+        if self.is_wrong:
+            raise WrongStore
 
     def put_ticket(self, data: bytes) -> str:
         """Returns the file's name."""
@@ -65,7 +106,7 @@ class FileStore:
     def put_scores(self, data: bytes) -> str:
         return self._put(_SCORES, ".bin", data)
 
-    def write(self, name: str, chunks: Iterable[bytes], replace: bool = True) -> int:
+    def write(self, name: str, chunks: Iterable[bytes]) -> int:
         """The file is durable, and appears whole or not at all. Returns its size."""
         path = self._path(name)
         if not isinstance(self._fs, LocalFileSystem):
@@ -81,19 +122,19 @@ class FileStore:
                 file.flush()
                 os.fsync(file.fileno())
                 size = file.tell()
-            if replace or not os.path.exists(path):
-                partial.replace(path)
+            partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
         return size
 
     @_as_os_error()
     def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
-        return self._fs.cat_file(self._path(name), start=start, end=end)
+        with self._unless_store_is_gone():
+            return self._fs.cat_file(self._path(name), start=start, end=end)
 
     def chunks(self, name: str, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[bytes]:
         """Holds nothing open between chunks."""
-        with _as_os_error():
+        with _as_os_error(), self._unless_store_is_gone():
             size = self._fs.size(self._path(name))
         for start in range(0, size, chunk_bytes):
             yield self.read(name, start, min(size, start + chunk_bytes))
@@ -137,9 +178,23 @@ class FileStore:
 
     @_as_os_error()
     def delete(self, name: str) -> None:
+        path = self._path(name)
         # Another replica may be deleting it too.
         with suppress(FileNotFoundError):
-            self._fs.rm(self._path(name), recursive=True)
+            self._fs.rm(path, recursive=True)
+            # S3 answers a bulk delete with success, and lists what it denied in the body.
+            if self._fs.isfile(path) or self._fs.find(path):
+                raise PermissionError(f"the store did not delete {name}")
+
+    @contextmanager
+    def _unless_store_is_gone(self) -> Iterator[None]:
+        """A file counts as missing only from the right store."""
+        try:
+            yield
+        except FileNotFoundError:
+            self.check()
+            self.require_expected()
+            raise
 
     def _put(self, folder: str, suffix: str, data: bytes) -> str:
         """Filed by day, so that old ones are easy to find."""
@@ -163,4 +218,8 @@ class FileStore:
     def _path(self, name: str) -> str:
         if ".." in name.split("/"):
             raise FileNotFoundError(name)
+        self.require_expected()
+        return self._join(name)
+
+    def _join(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}"

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from crc32c import crc32c
 
 from .files import FileStore
-from .view_file import FORMAT_VERSION, ViewFile
+from .view_file import FORMAT_VERSION, READABLE_VERSIONS, ViewFile
 
 logger = logging.getLogger("fairlane.view")
 
@@ -44,7 +44,7 @@ class Snapshots:
         self._files = files
 
     def newest_first(self, topic_id: str) -> list[Snapshot]:
-        ours = (s for s in self._all() if (s.topic_id, s.version) == (topic_id, FORMAT_VERSION))
+        ours = (s for s in self._all() if s.topic_id == topic_id and s.version in READABLE_VERSIONS)
         return sorted(ours, reverse=True)
 
     def write(self, file: ViewFile) -> None:

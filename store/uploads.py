@@ -69,6 +69,9 @@ class Uploads:
             ids = [id for id in ids if (id < cursor if newest_first else id > cursor)]
         return filter(None, map(self.get, itertools.repeat(tenant), ids))
 
+    def has_any(self) -> bool:
+        return bool(self._files.names(_FOLDER))
+
     def stored_bytes(self, tenant: str) -> int:
         return self._files.folder_bytes(_folder(tenant))
 

@@ -9,7 +9,9 @@ import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -20,13 +22,16 @@ from ..schemas.errors import FatalError, StartOver
 from ..schemas.fold import HORIZON_S, JobState, fold
 from ..schemas.notices import Notice, notice_of_batch, notice_of_job
 from .snapshots import Snapshots
-from .view_file import Selection, ViewFile, age, is_transient
+from .view_file import Changes, Selection, ViewFile, age, is_transient
 
 logger = logging.getLogger("fairlane.view")
 
 _SAVE_EVERY_S = 5.0
-# Changes other than output. This keeps each save to a few milliseconds.
-_SAVE_EVERY_CHANGES = 500
+# Changes other than output. At the second figure the fold waits for the save that is under way.
+_SAVE_EVERY_CHANGES, _MAX_CHANGES = 500, 5000
+
+# A job that takes more bytes than this in the file is read on a thread, where the caller can.
+_LONG_JOB_BYTES = 64 * 1024
 
 # While the disk is full, ended jobs gather in memory up to this many.
 _MAX_UNSAVED = 200_000
@@ -39,8 +44,20 @@ _WORTH_FETCHING = 1000
 Listener = Callable[[JobState, wire.Event | None], None]
 
 
+@dataclass(slots=True)
+class _Unsaved:
+    jobs: dict[str, JobState] = field(default_factory=dict)
+    batches: dict[str, BatchState] = field(default_factory=dict)
+    notices: dict[str, Notice | None] = field(default_factory=dict)
+
+    def then(self, later: "_Unsaved") -> "_Unsaved":
+        jobs, batches = self.jobs | later.jobs, self.batches | later.batches
+        return _Unsaved(jobs, batches, self.notices | later.notices)
+
+
 class JobView:
-    """Used from one thread. A job's state is one object, changed in place until the job ends.
+    """Used from one thread, and saved on another. A job's state is one object, changed in place
+    until the job ends.
 
     Methods raise `StartOver` once the file is found to be damaged.
     """
@@ -55,15 +72,16 @@ class JobView:
         self.batch_listener: Callable[[BatchState], None] = lambda batch: None
         # Webhooks that are owed, oldest first.
         self.notices: dict[str, Notice] = {}
-        self.events_folded = 0
+        self.events_folded = self.events_saved = 0
         # False while the disk refuses writes.
         self.is_writable = True
         self._keep_results = keep_results
         self._snapshots = snapshots
         self._fetched: Path | None = None
-        self._unsaved: dict[str, JobState] = {}
-        self._unsaved_batches: dict[str, BatchState] = {}
-        self._unsaved_notices: dict[str, Notice | None] = {}
+        # Changes since the last save began, and those that it is still writing.
+        self._unsaved, self._saving = _Unsaved(), _Unsaved()
+        self._writer = ThreadPoolExecutor(1, "view-save")
+        self._save: tuple[Future[None], int] | None = None
         self._changes = 0
         self._next_offset: int | None = None
         self._log_time = 0.0
@@ -111,31 +129,58 @@ class JobView:
         self._next_offset, self._log_time = offset + 1, at
         self.events_folded += len(events)
         if self._changes >= _SAVE_EVERY_CHANGES and self.is_writable:
-            self.save()
+            self._finish_save(wait=self._changes >= _MAX_CHANGES)
+            self._begin_save()
 
     def tend(self) -> None:
         """For calling about once a second."""
         if self._damaged:
             raise self._complaint()
+        self._finish_save(wait=False)
         if not self.is_writable or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
-            self.save()
+            self._begin_save()
+
+    def recent(self, job_id: str) -> JobState | None:
+        """The job, if it is in memory."""
+        unsaved, saving = self._unsaved.jobs, self._saving.jobs
+        return self.live.get(job_id) or unsaved.get(job_id) or saving.get(job_id)
 
     def get(self, job_id: str) -> JobState | None:
-        if job := self.live.get(job_id) or self._unsaved.get(job_id):
-            return job
         with self._guarded():
-            return self.file.get(job_id)
+            return self.recent(job_id) or self.file.get(job_id)
+
+    def get_later(self, job_id: str) -> tuple[str, Callable[[], JobState | None]] | None:
+        """If `get` would be slow: the job's tenant, and a stand-in for `get` on another thread."""
+        with self._guarded():
+            found = None if self.recent(job_id) else self.file.measure(job_id)
+        if found is None or found[1] <= _LONG_JOB_BYTES:
+            return None
+        return found[0], self._guarded()(lambda: self.file.read(job_id))
 
     def page(self, selection: Selection, now: float, limit: int) -> list[JobState]:
-        with self._guarded():
-            saved = (j for j in self.file.select(selection, now) if j.id not in self._unsaved)
-            jobs = list(itertools.islice(filter(selection.holds, saved), limit))
-        jobs += (j for j in self._unsaved.values() if selection.holds(j) and not j.forgotten(now))
-        return sorted(jobs, key=age, reverse=selection.newest_first)[:limit]
+        return self.page_later(selection, now, limit)()
+
+    def page_later(
+        self, selection: Selection, now: float, limit: int
+    ) -> Callable[[], list[JobState]]:
+        """Does the quick part of `page`, and returns the rest, which may run on any thread."""
+        unsaved = self._saving.jobs | self._unsaved.jobs
+        recent = [
+            job for job in unsaved.values() if selection.holds(job) and not job.forgotten(now)
+        ]
+
+        def read() -> list[JobState]:
+            with self._guarded(), closing(self.file.select(selection, now)) as saved:
+                wanted = (job for job in saved if job.id not in unsaved and selection.holds(job))
+                jobs = [*itertools.islice(wanted, limit), *recent]
+            return sorted(jobs, key=age, reverse=selection.newest_first)[:limit]
+
+        return read
 
     def get_batch(self, batch_id: str) -> BatchState | None:
-        if batch := self.batches.get(batch_id) or self._unsaved_batches.get(batch_id):
-            return batch
+        for batches in (self.batches, self._unsaved.batches, self._saving.batches):
+            if batch_id in batches:
+                return batches[batch_id]
         with self._guarded():
             return self.file.get_batch(batch_id)
 
@@ -143,7 +188,8 @@ class JobView:
         self, tenant: str, after: BatchState | None, now: float, limit: int
     ) -> list[BatchState]:
         """Newest first."""
-        before, unsaved = age(after) if after else (float("inf"), ""), self._unsaved_batches
+        before = age(after) if after else (float("inf"), "")
+        unsaved = self._saving.batches | self._unsaved.batches
         with self._guarded():
             saved = self.file.batches_before(tenant, before)
             kept = (each for each in saved if each.id not in unsaved and not each.forgotten(now))
@@ -152,31 +198,46 @@ class JobView:
         return sorted(batches, key=age, reverse=True)[:limit]
 
     def save(self) -> None:
-        if self._next_offset in (None, self.file.next_offset):
+        """Blocks until all that has been folded is in the file."""
+        self._finish_save(wait=True)
+        self._begin_save()
+        self._finish_save(wait=True)
+
+    def close(self) -> None:
+        with suppress(StartOver, FatalError):
+            self.save()
+        self._writer.shutdown()
+        self.file.close(self._damaged)
+
+    def _begin_save(self) -> None:
+        offset = self._next_offset
+        if self._save or self._damaged or offset is None or offset == self.file.next_offset:
             return
-        assert self._next_offset is not None
+        saving, self._unsaved, self._changes = self._unsaved, _Unsaved(), 0
+        self._saving = saving
+        changes = Changes(saving.jobs.values(), saving.batches.values(), saving.notices)
+        # The margin covers a broker clock that steps back.
+        written = self._writer.submit(self.file.save, changes, offset, self._log_time - HORIZON_S)
+        self._save = (written, self.events_folded)
+
+    def _finish_save(self, wait: bool) -> None:
+        if self._save is None or not (wait or self._save[0].done()):
+            return
+        (written, folded), self._save = self._save, None
         try:
             with self._guarded():
-                # The margin covers a broker clock that steps back.
-                forget_before = self._log_time - HORIZON_S
-                changed = (self._unsaved.values(), self._unsaved_batches.values())
-                self.file.save(*changed, self._unsaved_notices, self._next_offset, forget_before)
+                written.result()
         except sqlite3.Error as error:
+            self._unsaved = self._saving.then(self._unsaved)
             complaint = f"cannot write the job view {self.file.path}: {error}"
-            if len(self._unsaved) - len(self.live) > _MAX_UNSAVED:
+            if len(self._unsaved.jobs) - len(self.live) > _MAX_UNSAVED:
                 raise FatalError(complaint) from error
             if self.is_writable:
                 logger.error("%s; it is kept in memory until there is room", complaint)
             self.is_writable = False
         else:
-            for unsaved in (self._unsaved, self._unsaved_batches, self._unsaved_notices):
-                unsaved.clear()
-            self._changes, self._saved_at, self.is_writable = 0, time.monotonic(), True
-
-    def close(self) -> None:
-        with suppress(StartOver, FatalError):
-            self.save()
-        self.file.close(self._damaged)
+            self.events_saved, self._saved_at, self.is_writable = folded, time.monotonic(), True
+        self._saving = _Unsaved()
 
     def _fits(self, topic_id: str, start: int, end: int) -> bool:
         return self.file.topic_id == topic_id and start <= self.file.next_offset <= end
@@ -184,7 +245,7 @@ class JobView:
     def _apply(self, event: wire.Event, at: float) -> None:
         if isinstance(event, wire.Notified):
             if self.notices.pop(event.id, None):
-                self._unsaved_notices[event.id] = None
+                self._unsaved.notices[event.id] = None
         elif isinstance(event, wire.BatchEvent):
             is_new = isinstance(event, wire.BatchCreated)
             known = self.get_batch(event.id) if is_new else self.batches.get(event.id)
@@ -192,14 +253,17 @@ class JobView:
                 self._batch_changed(batch)
         elif isinstance(event, wire.Accepted) and event.row:
             batch = self.batches.get(event.row.batch)
-            if batch and batch.takes_row(event.row.position, at):
+            position, is_due = event.row.position, False
+            if batch and batch.takes_row(position, at):
+                is_due = event.row.round == batch.next_round(position)
+            if is_due:
                 self._apply_to_job(event, at)
         else:
             self._apply_to_job(event, at)
 
     def _batch_changed(self, batch: BatchState) -> None:
         self._changes += 1
-        self._unsaved_batches[batch.id] = self.batches[batch.id] = batch
+        self._unsaved.batches[batch.id] = self.batches[batch.id] = batch
         if batch.ended:
             del self.batches[batch.id]
             self._owe(notice_of_batch(batch))
@@ -207,7 +271,7 @@ class JobView:
 
     def _owe(self, notice: Notice | None) -> None:
         if notice:
-            self._unsaved_notices[notice.id] = self.notices[notice.id] = notice
+            self._unsaved.notices[notice.id] = self.notices[notice.id] = notice
 
     def _apply_to_job(self, event: wire.Event, at: float) -> None:
         for_ended_too = isinstance(event, wire.Accepted | wire.Deleted)
@@ -216,11 +280,11 @@ class JobView:
         if job is None:
             return
         self._changes += not isinstance(event, wire.Output)
-        self._unsaved[job.id] = self.live[job.id] = job
+        self._unsaved.jobs[job.id] = self.live[job.id] = job
         if job.ended:
             del self.live[job.id]
             if not self._keep_results:
-                self._unsaved[job.id] = msgspec.structs.replace(job, choices=[], journal=[])
+                self._unsaved.jobs[job.id] = msgspec.structs.replace(job, choices=[], journal=[])
         if isinstance(event, wire.Deleted):
             return
         self.listener(job, event)

@@ -4,8 +4,8 @@ import fcntl
 import itertools
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -16,13 +16,19 @@ from ..schemas.batches import BatchState
 from ..schemas.fold import JobState, Status
 from ..schemas.lanes import Lane
 from ..schemas.notices import Notice
+from .job_blobs import decode as _decode
+from .job_blobs import freeze
 
 logger = logging.getLogger("fairlane.view")
 
-# A file of any other version is rebuilt.
-FORMAT_VERSION = 1
+# Version 1 differs only in never storing a job in pieces. A file of any other is rebuilt.
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)
 
-_SCHEMA = f"""
+# A thread has to win the GIL back after each statement, so rows are written many at a time.
+_ROWS_AT_ONCE = 100
+
+_SCHEMA = """
 CREATE TABLE progress (topic_id TEXT NOT NULL, next_offset INTEGER NOT NULL);
 INSERT INTO progress VALUES ('', 0);
 CREATE TABLE jobs (
@@ -32,23 +38,23 @@ CREATE INDEX by_age ON jobs (tenant, created_at, id);
 CREATE INDEX by_status ON jobs (tenant, status, created_at, id);
 CREATE INDEX by_error ON jobs (error, created_at, id) WHERE error IS NOT NULL;
 CREATE INDEX by_expiry ON jobs (forget_at);
-PRAGMA user_version = {FORMAT_VERSION};
 """
 
-# A file that lacks these is still whole: it was written before any batch or webhook.
-_MORE_SCHEMA = """
+# A file that lacks these is still whole.
+_MORE_SCHEMA = f"""
+CREATE INDEX IF NOT EXISTS by_lane ON jobs (tenant, lane, created_at, id);
 CREATE TABLE IF NOT EXISTS batches (
     id TEXT PRIMARY KEY, tenant TEXT NOT NULL, created_at REAL NOT NULL, forget_at REAL,
     state BLOB);
 CREATE INDEX IF NOT EXISTS batches_by_age ON batches (tenant, created_at, id);
 CREATE INDEX IF NOT EXISTS batches_by_expiry ON batches (forget_at);
 CREATE TABLE IF NOT EXISTS notices (id TEXT PRIMARY KEY, state BLOB);
+PRAGMA user_version = {FORMAT_VERSION};
 """
 
 _decode_batch = msgspec.msgpack.Decoder(BatchState).decode
 _decode_notice = msgspec.msgpack.Decoder(Notice).decode
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(JobState).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,8 +81,27 @@ def age(job: JobState | BatchState) -> tuple[float, str]:
     return job.created_at, job.id
 
 
+class Changes:
+    """What one save writes, fixed at the moment when this is made."""
+
+    def __init__(
+        self,
+        jobs: Iterable[JobState],
+        batches: Iterable[BatchState],
+        notices: Mapping[str, Notice | None],
+    ) -> None:
+        self.jobs = [((j.id, *_columns(j), j.created_at, j.forget_at), freeze(j)) for j in jobs]
+        self.batches = [
+            (b.id, b.spec.tenant, b.created_at, b.forget_at, _encode(b)) for b in batches
+        ]
+        self.notices = {id: notice and _encode(notice) for id, notice in notices.items()}
+
+
 class ViewFile:
-    """The first file of this name that no running process holds."""
+    """The first file of this name that no running process holds.
+
+    `read`, `select`, `save` and `copy_to` may be called on any thread, and the rest on only one.
+    """
 
     def __init__(self, folder: Path, name: str) -> None:
         self.path, self._lock = _reserve(folder, name)
@@ -87,10 +112,18 @@ class ViewFile:
         self._open()
 
     def get(self, job_id: str) -> JobState | None:
-        row = self._db.execute("SELECT state FROM jobs WHERE id = ?", (job_id,)).fetchone()
-        return _decode(row[0]) if row else None
+        return _job(self._db, job_id)
 
-    def select(self, selection: Selection, now: float) -> Iterator[JobState]:
+    def measure(self, job_id: str) -> tuple[str, int] | None:
+        """A job's tenant, and its size in bytes."""
+        query = "SELECT tenant, length(state) FROM jobs WHERE id = ?"
+        return self._db.execute(query, (job_id,)).fetchone()
+
+    def read(self, job_id: str) -> JobState | None:
+        with self._connection() as db:
+            return _job(db, job_id)
+
+    def select(self, selection: Selection, now: float) -> Generator[JobState]:
         where = "coalesce(forget_at >= ?, 1)"
         values: list[object] = [now]
         for column in ("tenant", "lane", "status", "error"):
@@ -102,7 +135,7 @@ class ViewFile:
             values += age(selection.after)
         order = "created_at DESC, id DESC" if selection.newest_first else "created_at, id"
         query = f"SELECT state FROM jobs WHERE {where} ORDER BY {order}"
-        with closing(self._db.execute(query, values)) as rows:
+        with self._connection() as db, closing(db.execute(query, values)) as rows:
             yield from (_decode(state) for (state,) in rows)
 
     def get_batch(self, batch_id: str) -> BatchState | None:
@@ -117,25 +150,13 @@ class ViewFile:
         with closing(self._db.execute(query, (tenant, *before))) as rows:
             yield from (_decode_batch(state) for (state,) in rows)
 
-    def save(
-        self,
-        jobs: Iterable[JobState],
-        batches: Iterable[BatchState],
-        notices: Mapping[str, Notice | None],
-        next_offset: int,
-        forget_before: float,
-    ) -> None:
+    def save(self, changes: Changes, next_offset: int, forget_before: float) -> None:
         """All commits with the offset, so after a crash the file is a true earlier state."""
-        rows = ((j.id, *_columns(j), j.created_at, j.forget_at, _encode(j)) for j in jobs)
-        with self._db as db:
-            db.executemany("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
-            db.executemany(
-                "INSERT OR REPLACE INTO batches VALUES (?, ?, ?, ?, ?)",
-                ((b.id, b.spec.tenant, b.created_at, b.forget_at, _encode(b)) for b in batches),
-            )
-            db.executemany("DELETE FROM notices WHERE id = ?", zip(notices))
-            owed = ((id, _encode(notice)) for id, notice in notices.items() if notice)
-            db.executemany("INSERT INTO notices VALUES (?, ?)", owed)
+        with self._connection() as db, db:
+            _put(db, "jobs", ((*columns, blob()) for columns, blob in changes.jobs))
+            _put(db, "batches", changes.batches)
+            db.executemany("DELETE FROM notices WHERE id = ?", zip(changes.notices))
+            _put(db, "notices", (row for row in changes.notices.items() if row[1]))
             for table in ("jobs", "batches"):
                 db.execute(f"DELETE FROM {table} WHERE forget_at < ?", (forget_before,))
             db.execute(
@@ -145,7 +166,7 @@ class ViewFile:
 
     def copy_to(self, target: Path) -> int:
         """Returns the copy's next offset. Safe on another thread, while this file is written."""
-        with closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=ro", uri=True)) as db:
+        with self._connection() as db:
             db.execute("VACUUM INTO ?", (str(target),))
         with closing(sqlite3.connect(target)) as db:
             return db.execute("SELECT next_offset FROM progress").fetchone()[0]
@@ -165,6 +186,12 @@ class ViewFile:
         self._db.close()
         self._lock.close()
 
+    @contextmanager
+    def _connection(self) -> Iterator[sqlite3.Connection]:
+        with closing(sqlite3.connect(f"{self.path.absolute().as_uri()}?mode=rw", uri=True)) as db:
+            db.execute("PRAGMA synchronous = NORMAL")
+            yield db
+
     def _erase(self) -> None:
         self._db.close()
         for suffix in ("-wal", "-shm", ""):
@@ -172,7 +199,7 @@ class ViewFile:
 
     def _open(self) -> None:
         try:
-            if self._connect() == FORMAT_VERSION:
+            if self._connect() in READABLE_VERSIONS:
                 self._load()
                 return
         except (sqlite3.Error, msgspec.DecodeError, TypeError) as error:
@@ -205,6 +232,18 @@ def is_transient(error: Exception) -> bool:
     """The disk is full or failing, as opposed to the file's content being wrong."""
     codes = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
     return getattr(error, "sqlite_errorcode", 0) & 0xFF in codes
+
+
+def _job(db: sqlite3.Connection, job_id: str) -> JobState | None:
+    row = db.execute("SELECT state FROM jobs WHERE id = ?", (job_id,)).fetchone()
+    return _decode(row[0]) if row else None
+
+
+def _put(db: sqlite3.Connection, table: str, rows: Iterable[Sequence[object]]) -> None:
+    rows = iter(rows)
+    while some := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        places = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
+        db.execute(f"INSERT OR REPLACE INTO {table} VALUES {places}", [*itertools.chain(*some)])
 
 
 def _columns(job: JobState) -> tuple[str, str, str, str | None]:

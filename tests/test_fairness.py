@@ -110,19 +110,18 @@ def test_no_worker_idles_while_work_waits_and_every_job_starts_or_expires(discip
         assert ended == result.jobs["accepted"]
 
 
-def test_a_second_tenant_gets_the_next_free_slot():
+def test_a_second_tenant_goes_ahead_of_a_flood():
     simulation = world()
     for _ in range(5000):
         simulation.submit(STANDARD, 128, 64)
     simulation.run(30)
+    flood = list(simulation.backlog)
     job_id = simulation.submit(Flow(Lane.STANDARD, "b"), 128, 64)
-    simulation.run(0.01)
+    simulation.run(0.004)
     job = simulation.live[job_id]
     assert simulation.backlog.position(job) <= 2
-    flood = list(simulation.backlog)
-    while job.started_at is None:
-        simulation.run(0.1)
-    assert not [j for j in flood if j.started_at is not None and j.started_at < job.started_at]
+    simulation.run(0.01)
+    assert job.started_at and not any(each.started_at for each in flood)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fairlane.consumers.dispatch import Holding
+from fairlane.consumers.room import Holding
 from fairlane.consumers.run import Run
-from fairlane.engine.interface import Token
+from fairlane.engine.interface import Limits, Token
 from fairlane.render.model import load_model
 from fairlane.render.reading import Source
 from fairlane.render.replies import reply
@@ -31,7 +31,7 @@ def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, s
             attempt = job.attempt + 1
             fold(job, wire.Started("job", attempt, f"w{attempt}"), 1)
             run = Run(Holding(job, attempt, Standing(job.spec.flow, 5), 0, 0, 0), f"w{attempt}")
-            (request,) = run.begin(ticket, tokenizer, 1000)
+            (request,) = run.begin(ticket, tokenizer, Limits(1, 1, 1000, 1000))
             assert request.generated == tokens[: len(request.generated)]
             for at in range(len(request.generated), len(tokens))[:tokens_per_attempt]:
                 run.take(

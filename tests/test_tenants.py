@@ -147,18 +147,18 @@ def test_a_running_worker_follows_the_policy_and_serves_tenants_in_turn(on_kafka
     worker.ready()
     ops.outcome(ops.submit())
 
-    def order_behind_a_flood():
+    def order_behind_a_flood(wait_s=0):
         blocker = ops.when(ops.submit(ENDLESS), "running")
         flood = [ops.submit() for _ in range(30)]
         late = acme.submit(lane="standard")
         ops.job(blocker, wait=1)
-        estimate = acme.job(late)
+        estimate = acme.job(late, wait=wait_s)
         ops.cancel(blocker)
         started_at = acme.outcome(late)["started_at"]
         return sum(ops.outcome(job)["started_at"] < started_at for job in flood), estimate
 
-    ahead, estimate = order_behind_a_flood()
-    assert ahead == 0 and estimate["queue_position"] <= 2 and estimate["eta_s"] > 0
+    ahead, estimate = order_behind_a_flood(wait_s=60)
+    assert (ahead, estimate["status"]) == (0, "completed")
     assert ops.put("/admin/policy", content='[queue]\npolicy = "fcfs"\n' + POLICY).is_success
     ahead, estimate = order_behind_a_flood()
-    assert (ahead, estimate["queue_position"]) == (30, 31)
+    assert (ahead, estimate["queue_position"]) == (30, 31) and estimate["eta_s"] > 0

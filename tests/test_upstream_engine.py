@@ -38,6 +38,7 @@ def play(model, server, job):
             engine.add([job])
             tokens = []
             async for report in engine.reports():
+                tokens = [] if report.restarted else tokens
                 tokens += [each.token_id for each in report.tokens]
                 ends = [each.finish_reason for each in report.tokens if each.finish_reason]
                 ends += [reason for _, reason in report.ended]
@@ -110,7 +111,8 @@ def test_refusals_are_waited_out_and_a_broken_stream_goes_on_from_its_tokens(tin
         ((500, "a secret"), {}, 4, "upstream_failed: The upstream failed 4 times"),
         ([{"choices": 7}], {}, 4, "not in a form that is known"),
         ([chunk(token_ids=[10**6])], {}, 4, "a token that --model does not have"),
-        ([chunk(token_ids=[7])], {"grammar": "start: /a+/"}, 1, "cannot_resume: "),
+        ([chunk(token_ids=[7])], {"grammar": "start: /a+/", "watched": True}, 1, "cannot_resume: "),
+        ([chunk(token_ids=[7])], {"grammar": "start: /a+/"}, 4, "upstream_failed: "),
         ([], {"prompt_logprobs": 0}, 0, "cannot apply prompt_logprobs"),
     ],
 )
@@ -121,6 +123,14 @@ def test_what_cannot_be_done_fails_with_its_cause(
         server.answer = lambda body: answer
         assert end in play(tiny_model_files, server, request(0, 1, 5, **sampling))[1]
     assert len(server.asked) == tries and "secret" not in caplog.text
+
+
+def test_an_answer_to_a_grammar_that_nobody_has_seen_starts_again(tiny_model_files):
+    with mock_upstream(tiny_model_files.tokenizer) as server:
+        in_turn(server, [chunk(token_ids=[7, 8])], [chunk("length", token_ids=[9, 10])])
+        job = request(0, 1, 3, grammar="start: /a+/")
+        assert play(tiny_model_files, server, job) == ([9, 10], "length")
+    assert [body["prompt"] for *_, body in server.asked] == [[3], [3]]
 
 
 def test_an_outage_is_a_crash_so_that_the_jobs_are_handed_back(tiny_model_files):
@@ -167,11 +177,11 @@ def test_tenants_never_share_the_upstream_s_cache():
     assert salts[0] == salts[1] and len(set(salts)) == 3
 
 
-def dealt(calls, slots=4, prefill=1000, discipline="wfq", held_back=()):
-    ledger = Ledger(ShareRules(discipline=discipline))
+def dealt(calls, slots=4, prefill=1000, held_back=(), leads=None, **rules):
+    ledger = Ledger(ShareRules(**rules), flow_lead=leads or {})
     closing, opening = deal(calls, ledger, Limits(slots, prefill, 999, 999), held_back)
     for call in closing + opening:
-        call.is_open = call in opening
+        call.is_open, call.opened_at = call in opening, call.length
     return [[call.request.id.job for call in each] for each in (closing, opening)]
 
 
@@ -215,3 +225,41 @@ def test_free_slots_go_to_the_lanes_by_weight_and_a_refused_lane_holds_up_no_oth
 
 def test_a_flood_of_chat_prompts_leaves_offline_work_its_turn():
     assert "10.0" in dealt(calls_of(0, 9, prompt=400) + calls_of(10, 1), prefill=250)[1]
+
+
+@pytest.mark.parametrize("priority", [0, 5])
+def test_a_tenant_takes_its_part_of_the_slots_and_the_deal_then_rests(priority):
+    calls = calls_of(priority, 40)
+    dealt(calls, slots=16)
+    calls += calls_of(priority, 40, tenant="b")
+    dealt(calls, slots=16)
+    assert sum(each.is_open for each in calls[:40]) == 8
+    assert sum(each.is_open for each in calls[40:]) == (8 if priority == 0 else 7)
+    assert dealt(calls, slots=16) == [[], []]
+
+
+def test_tenants_take_turns_at_a_single_slot():
+    (first,), (second,) = calls_of(5, 1), calls_of(6, 1, tenant="b")
+    dealt([first], slots=1)
+    for work, expected in ((20, [[], []]), (300, [["5.0"], ["6.0"]])):
+        assert dealt([first, second], slots=1, leads={first.flow: work}) == expected
+    assert dealt([first, second], slots=1, leads={second.flow: 300}) == [[], []]
+    second.generated = [9] * 128
+    assert dealt([first, second], slots=1, leads={second.flow: 300}) == [["6.0"], ["5.0"]]
+
+
+@pytest.mark.parametrize("watched", [True, False])
+def test_jobs_that_cannot_go_on_do_not_shut_another_tenant_out(watched):
+    calls = calls_of(0, 9, grammar="start: /a/", watched=watched)
+    assert len(dealt(calls)[1]) == 3
+    for count, call in enumerate(calls[:3], 1):
+        call.generated = [9] * count
+    newcomers = calls_of(-1, 2, tenant="b")
+    expected = [[], ["-1.0"]] if watched else [["0.0"], ["-1.0", "-1.1"]]
+    assert dealt(calls + newcomers) == expected
+
+
+def test_max_running_limits_a_tenant_s_calls_and_its_chat_goes_first():
+    calls = calls_of(10, 9)
+    assert dealt(calls, slots=16, max_running={"a": 2}) == [[], ["10.0", "10.1"]]
+    assert dealt(calls + calls_of(0, 1), slots=16, max_running={"a": 2}) == [["10.0"], ["0.0"]]

@@ -33,11 +33,6 @@ class Piece:
     cached_tokens: int = 0
 
 
-def can_resume(request: Request) -> bool:
-    """A grammar would start again from its beginning, and images have no token ids."""
-    return request.chat is None and request.sampling.grammar is None
-
-
 class Exchange:
     """One HTTP request for a sequence, after the tokens in `generated`."""
 

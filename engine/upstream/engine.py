@@ -74,9 +74,8 @@ class UpstreamEngine:
                     await self._has_news.wait()
             if self._has_news.is_set() or self._report.tokens:
                 self._has_news.clear()
-                waiting = {c.request.standing.flow for c in self._calls.values() if not c.is_open}
                 report, self._report, silent_s = self._report, Report([], [], set()), 0
-                report.unserved.update(waiting)
+                report.unserved.update(self._unserved())
                 yield report
             silent_s = silent_s + 1 if self._tasks else 0
             if silent_s > (limit_s := self._settings.step_timeout_s) + 1:
@@ -103,6 +102,12 @@ class UpstreamEngine:
     def stop(self) -> None:
         self.abort(list(self._calls))
 
+    def _unserved(self) -> set[Flow]:
+        """A tenant at its cap is owed nothing, and so banks no credit."""
+        caps, running = self._ledger.rules.max_running, Counter(c.flow.tenant for c in self._tasks)
+        waiting = {call.flow for call in self._calls.values() if not call.is_open}
+        return {flow for flow in waiting if running[flow.tenant] != caps.get(flow.tenant)}
+
     def _deal(self) -> None:
         if not self._calls or self._crash:
             return
@@ -111,18 +116,26 @@ class UpstreamEngine:
             self._close(call)
             self._report.preemptions += 1
         for call in opening:
-            call.is_open = call.is_prefilling = True
+            if call.request.is_withheld and call.generated:
+                self._start_again(call)
+            call.is_open, call.is_prefilling, call.opened_at = True, True, call.length
             self._tasks[call] = asyncio.create_task(self._run(call))
 
+    def _start_again(self, call: Call) -> None:
+        report, name = self._report, call.request.id
+        call.generated.clear()
+        report.tokens[:] = [each for each in report.tokens if each.id != name]
+        report.restarted.append(name)
+
     def _close(self, call: Call) -> None:
-        call.is_open = call.is_prefilling = False
+        call.is_open = call.is_prefilling = call.is_protected = False
         task = self._tasks.pop(call, None)
         if task and task is not asyncio.current_task():
             task.cancel()
 
     async def _run(self, call: Call) -> None:
         try:
-            if call.may_restart:
+            if call.keeps_progress:
                 await self._stream(call)
             else:
                 why = "the upstream cannot go on from part of an answer to images or to a grammar"
@@ -189,7 +202,9 @@ class UpstreamEngine:
         if call.request.watched or call.is_prefilling:
             self._has_news.set()
         if call.is_prefilling:
-            call.is_prefilling, call.errors, self._pauses[call.lane] = False, 0, 0
+            call.is_prefilling, self._pauses[call.lane] = False, 0
+            # One that starts again after each error would otherwise never give up.
+            call.errors *= call.request.is_withheld
             self._deal()
 
     def _back_off(self, call: Call, trouble: Trouble) -> None:

@@ -1,0 +1,67 @@
+"""Which file store is the deployment's. The log holds its marker, which only API replicas set."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ..broker.member import Member
+from ..schemas.errors import Refusal
+from ..store.files import FileStore, WrongStore
+from ..store.uploads import Uploads
+from ..store.view import JobView
+
+logger = logging.getLogger("fairlane")
+
+STORE_KEY = b"store"
+_CHECK_EVERY_S = 5
+
+# The first release let any process write this, even a worker with a folder of its own. So it is
+# evidence, not proof.
+_FIRST_RELEASE_KEY = b"files"
+
+
+def follow_store(member: Member, files: FileStore) -> None:
+    """Call before the member runs."""
+
+    def on_control(key: bytes, value: bytes) -> None:
+        if key == STORE_KEY:
+            files.expected = value
+
+    member.on_control, member.has_wrong_store = on_control, lambda: files.is_wrong
+
+
+async def watch_store(files: FileStore) -> None:
+    was_wrong = False
+    while True:
+        if files.is_wrong != was_wrong:
+            was_wrong = files.is_wrong
+            if was_wrong:
+                logger.error("%s. Until then it refuses what needs files", WrongStore())
+            else:
+                logger.info("this process has the deployment's file store")
+        await asyncio.sleep(_CHECK_EVERY_S)
+        with suppress(OSError):
+            await asyncio.to_thread(files.check)
+
+
+async def claim_if_first(member: Member, files: FileStore, views: Iterable[JobView]) -> None:
+    """For a replica that has read the log and is not yet ready."""
+    await member.catch_up_on_control()
+    if STORE_KEY in member.control:
+        return
+    # A store that ignores exclusive writes may have had its marker replaced since start-up.
+    await asyncio.to_thread(files.mark)
+    earlier = member.control.get(_FIRST_RELEASE_KEY, files.marker)
+    is_in_use = any(view.batches for view in views) or member.roster.replicas()
+    if earlier == files.marker or not is_in_use or await asyncio.to_thread(Uploads(files).has_any):
+        await member.set_control(STORE_KEY, files.marker)
+    else:
+        files.expected = earlier
+
+
+def require_no_rival(member: Member, files: FileStore) -> None:
+    rivals = [b.id for b in member.roster.replicas() if b.id != member.id and not b.wrong_store]
+    if files.is_wrong and rivals:
+        message = f"The store is not lost: {rivals[0]} has it. Stop that replica first."
+        raise Refusal(409, "file_store_in_use", message)

@@ -1,0 +1,45 @@
+"""Shares the API's own time among tenants: its threads, and its event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+_Result = TypeVar("_Result")
+
+
+class _Semaphores:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._by_tenant: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    def of(self, tenant: str) -> asyncio.Semaphore:
+        return self._by_tenant.setdefault(tenant, asyncio.Semaphore(self._size))
+
+
+class Threads:
+    """A tenant has half of them at most, and so waits behind its own work, not another's."""
+
+    def __init__(self, count: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(count, name)
+        self._places = _Semaphores(count // 2)
+
+    async def run(
+        self, tenant: str, work: Callable[[], _Result], check: Callable[[], None] = lambda: None
+    ) -> _Result:
+        """`check` is called when the turn has come, and may raise to give it up."""
+        async with self._places.of(tenant):
+            check()
+            return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+
+
+class LoopTurns:
+    """Long work on the event loop goes in pieces, one for each tenant in each turn of the loop."""
+
+    def __init__(self) -> None:
+        self._places = _Semaphores(1)
+
+    async def wait(self, tenant: str) -> None:
+        async with self._places.of(tenant):
+            await asyncio.sleep(0)
