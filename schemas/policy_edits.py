@@ -64,8 +64,8 @@ def _merged(before: _Json, after: _Json, in_force: _Json) -> _Json:
         elif isinstance(new, dict) and isinstance(now, dict):
             result[name] = _merged(old or {}, new, now)
         elif name == "keys" and isinstance(new, list):
-            kept = (key for key in now or () if key in new or key not in (old or ()))
-            result[name] = list(dict.fromkeys([*kept, *(k for k in new if k not in (old or ()))]))
+            gone = set(old or ()) - (set(new) & set(now or ()))
+            result[name] = [key for key in dict.fromkeys([*new, *(now or ())]) if key not in gone]
         else:
             result[name] = new
     return result

@@ -10,6 +10,7 @@ import pytest
 from fairlane.consumers.feeder import window
 from fairlane.schemas import wire
 from fairlane.schemas.batches import BatchState, Phase, row_id
+from fairlane.schemas.fold import MODEL_CHANGED
 from fairlane.store.batch_files import BatchFiles
 from fairlane.store.batch_input import read_rows
 from fairlane.store.files import FileStore
@@ -32,8 +33,15 @@ def wishes(batch, rng):
     yield wire.BatchValidated("b", "rows", ROWS)
     yield accepted(row_id("b", fed), 10, row=wire.Row("b", fed, str(fed), 0.0))
     yield wire.RowRefused("b", fed, str(fed), 400, "bad", "Bad.")
+    for position in batch.again:
+        again = wire.Row("b", position, str(position), 0.0, batch.next_round(position))
+        yield accepted(row_id("b", position, again.round), 10, row=again)
+        yield wire.RowRefused("b", position, str(position), 400, "bad", "Bad.")
     for position in batch.open:
-        yield wire.Cancelled(row_id("b", position), "Why.")
+        name = batch.job_id(position)
+        yield wire.Cancelled(name, "Why.")
+        yield wire.Started(name, 1, "w")
+        yield wire.Failed(name, 1, "w", MODEL_CHANGED, "Why.")
     some = tuple(rng.sample(sorted(batch.uncollected), rng.randint(0, len(batch.uncollected))))
     yield wire.BatchCollected("b", len(batch.segments), some, wire.Segment(json.dumps(some)))
     yield from (wire.BatchFinished("b"), wire.BatchExpired("b"), created())

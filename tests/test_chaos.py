@@ -18,7 +18,7 @@ def chaos(folder, flags):
 
 @pytest.mark.timeout(480)
 def test_every_kind_of_fault_on_three_brokers_breaks_no_promise(tmp_path):
-    status, verdict = chaos(tmp_path, "--jobs 400 --faults 10 --gap-s 1.5")
+    status, verdict = chaos(tmp_path, "--jobs 400 --faults 11 --gap-s 1.5 --max-stall-s 15")
     assert (status, verdict["violations"]) == (0, {})
     assert sum(verdict["outcomes"].values()) == 400 and verdict["jobs_with_several_attempts"] > 0
 

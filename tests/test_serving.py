@@ -34,7 +34,7 @@ def api(running):
 
 @pytest.fixture
 def blocker(api):
-    """Holds the only slot, at a priority that nothing here displaces."""
+    """Holds the only slot against the tenant's later chats. Other lanes take turns with it."""
     return api.when(api.submit(ENDLESS, priority=0), "running")
 
 
@@ -135,7 +135,7 @@ def test_a_job_is_submitted_polled_and_streamed(api):
 
 
 def test_cancelling_a_running_job_frees_its_slot_and_a_queued_one_never_starts(api, blocker):
-    doomed, survivor = api.submit(), api.submit()
+    doomed, survivor = api.submit(priority=0), api.submit(priority=0)
     assert [api.job(job)["queue_position"] for job in (doomed, survivor)] == [1, 2]
     assert api.job(survivor, wait=0.2)["status"] == "queued"
     assert api.cancel(doomed)["status"] == "cancelled"
@@ -198,11 +198,13 @@ def test_chat_overtakes_a_running_report_which_keeps_its_progress(api):
     assert text_of(report) == text_of(api.outcome(api.submit(body)))
 
 
-def test_backlogged_lanes_are_claimed_by_their_share_of_tokens(api, blocker):
+def test_backlogged_lanes_are_claimed_by_their_share_of_tokens(api):
     # Batch jobs are half the size of standard ones, so weights of 4 to 1 mean 2 jobs to 1.
     sizes = {"standard": {"prompt": [9] * 40, "max_tokens": 8}, "batch": {"prompt": [9] * 20}}
+    worker = f"/admin/workers/{api.queue()['workers'][0]['id']}"
+    api.post(f"{worker}/drain").raise_for_status()
     jobs = [api.submit(sizes[lane], lane=lane) for lane in sizes for _ in range(45)]
-    api.cancel(blocker)
+    api.post(f"{worker}/resume").raise_for_status()
     order = sorted(map(api.outcome, jobs), key=lambda job: job["finished_at"])
     assert sum(job["lane"] == "batch" for job in order[:60]) == pytest.approx(20, abs=3)
 

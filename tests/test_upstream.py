@@ -2,6 +2,7 @@
 
 import json
 import signal
+import threading
 
 import openai
 import psutil
@@ -9,6 +10,7 @@ import pytest
 
 from .deployment import ENDLESS, Deployment, eventually, streamed_text, text_of
 from .mock_upstream import chunk, mock_upstream
+from .test_batches import ended, line, results, start
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA", "detail": "low"}}
@@ -80,7 +82,8 @@ def test_a_stream_goes_on_after_a_takeover_unless_it_has_a_grammar(pair, api):
     long = {"max_tokens": 1500, "ignore_eos": True}
     job = api.submit(long, priority=0)
     held = api.submit(
-        {"max_tokens": 30_000, "structured_outputs": {"regex": "a{90000}"}}, priority=0
+        {"max_tokens": 30_000, "structured_outputs": {"regex": "a{90000}"}, "stream": True},
+        priority=0,
     )
     eventually(
         lambda: all((api.job(j)["usage"] or {}).get("completion_tokens") for j in (job, held))
@@ -91,6 +94,29 @@ def test_a_stream_goes_on_after_a_takeover_unless_it_has_a_grammar(pair, api):
     assert events[-1][2]["attempts"] == 2
     assert streamed_text(events) == text_of(pair.behind.outcome(pair.behind.submit(long)))
     assert api.outcome(held)["error"]["code"] == "cannot_resume"
+
+
+def test_a_job_or_row_with_a_schema_that_nobody_has_seen_starts_again(on_kafka, tiny_model_files):
+    def endless(body):
+        while not stopped.wait(0.05):
+            yield chunk(token_ids=[7])
+
+    stopped, schema = threading.Event(), {"structured_outputs": {"json": {"type": "integer"}}}
+    with mock_upstream(tiny_model_files.tokenizer) as server:
+        server.answer = endless
+        worker, api = on_kafka.worker("--upstream", server.url), on_kafka.api()
+        body = schema | {"max_tokens": 5000}
+        job, batch = api.submit(body), start(api, [line(0, body)])
+        eventually(lambda: len(server.asked) == 2)
+        # Longer than output would otherwise go unpublished.
+        api.job(job, wait=3)
+        worker.stop()
+        stopped.set()
+        server.answer = lambda body: [chunk("stop", text="42")]
+        on_kafka.worker("--upstream", server.url)
+        assert (text_of(done := api.outcome(job)), done["attempts"]) == ("42", 2)
+        output, _ = results(api, ended(api, batch))
+        assert output["0"]["response"]["body"]["choices"][0]["text"] == "42"
 
 
 def test_images_reach_the_upstream_unchanged_and_an_outage_loses_nothing(

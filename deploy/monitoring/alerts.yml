@@ -15,6 +15,18 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot write to Kafka, and refuses jobs."
+      - alert: FairlaneReplicaIsBehind
+        expr: fairlane_log_lag_seconds > 2
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is behind in reading the log, and is not ready."
+      - alert: FairlaneWrongFileStore
+        expr: fairlane_file_store_ok == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not have the deployment's file store."
       - alert: FairlaneNoWorkers
         expr: >-
           max by (model_name) (fairlane_workers) == 0

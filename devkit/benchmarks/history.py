@@ -43,7 +43,7 @@ def _accepted(rig: Rig, jobs: int, tokens: int) -> Iterator[wire.Accepted]:
     return (msgspec.structs.replace(first, id=f"job_{uuid.uuid4().hex}") for _ in range(jobs))
 
 
-def _ended(rig: Rig, jobs: int) -> Iterator[wire.Event]:
+def ended_jobs(rig: Rig, jobs: int) -> Iterator[wire.Event]:
     for spec in _accepted(rig, jobs, 64):
         author = (spec.id, 1, "worker-000000000000")
         output = wire.Output(*author, 0, 0, list(range(1000, 1064)), " word" * 64, "length")
@@ -63,7 +63,7 @@ def _streamed(rig: Rig, jobs: int, tokens: int) -> Iterator[wire.Event]:
         yield from (wire.Completed(*author, [tokens]) for author in authors)
 
 
-def _write(rig: Rig, cell: Cell, events: Iterator[wire.Event], per_record: int) -> int:
+def write_events(rig: Rig, cell: Cell, events: Iterator[wire.Event], per_record: int) -> int:
     count = 0
     with closing(rig.log()) as log:
         log.ensure(cell.topics.needed_for([MODEL]))
@@ -110,8 +110,8 @@ async def _fill(rig: Rig, cell: Cell, session: aiohttp.ClientSession, state: str
         pass
     # This holds the only slot against the waiting jobs. An interactive job still gets in.
     await submit(session, api.url, [1000], 8000, lane="batch")
-    events = _ended(rig, size) if state == "ended" else _accepted(rig, size, 64)
-    _write(rig, cell, events, _EVENTS_PER_RECORD)
+    events = ended_jobs(rig, size) if state == "ended" else _accepted(rig, size, 64)
+    write_events(rig, cell, events, _EVENTS_PER_RECORD)
     while True:
         # A 503 means that the API is still too far behind in the log.
         with suppress(aiohttp.ClientResponseError):
@@ -148,7 +148,7 @@ async def fold_rate(rig: Rig) -> dict[str, Any]:
     """Events a second, from how much longer a start takes when there is a log to read."""
     logs = {
         "A token an event, 64 events a record": (_streamed(rig, 2560, 256), _EVENTS_PER_RECORD),
-        "Whole jobs of 4 events, 64 events a record": (_ended(rig, 50_000), _EVENTS_PER_RECORD),
+        "Whole jobs of 4 events, 64 events a record": (ended_jobs(rig, 50_000), _EVENTS_PER_RECORD),
         "One event a record": (_streamed(rig, 256, 256), 1),
     }
     result: dict[str, list[float]] = {}
@@ -156,7 +156,7 @@ async def fold_rate(rig: Rig) -> dict[str, Any]:
         with Cell(rig, 0) as cell:
             roles = ("api", "worker")
             blank = [min(_start_up_s(cell, role, "none") for _ in range(2)) for role in roles]
-            count = _write(rig, cell, events, per_record)
+            count = write_events(rig, cell, events, per_record)
             full = [_start_up_s(cell, role, "none") for role in roles]
         result[name] = [count / (b - a) for a, b in zip(blank, full, strict=True)]
     rows = [(name, *(f"{rate:,.0f}" for rate in rates)) for name, rates in result.items()]

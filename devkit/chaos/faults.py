@@ -15,7 +15,7 @@ from .wires import Relay
 
 # How often each comes, in a hundred faults.
 MIX = {
-    "kill_worker": 20,
+    "kill_worker": 17,
     "pause_worker": 16,
     "stop_worker": 6,
     "kill_engine": 6,
@@ -25,7 +25,10 @@ MIX = {
     "cut_connections": 16,
     "kill_broker": 6,
     "kill_all_brokers": 2,
+    "stall_brokers": 3,
 }
+
+MIN_STALL_S = 15
 
 
 class Post:
@@ -57,11 +60,13 @@ class Faults:
         brokers: list[KafkaBroker],
         relays: list[Relay],
         lease_s: float,
+        max_stall_s: float,
     ) -> None:
         self._posts = posts
         self._brokers = brokers
         self._relays = relays
         self._lease_s = lease_s
+        self._max_stall_s = max_stall_s
         self._under_way: dict[object, asyncio.Task[None]] = {}
 
     async def inflict(self, name: str, rng: random.Random) -> None:
@@ -85,6 +90,8 @@ class Faults:
             return self._harm_process(name, target, rng.uniform(0.5, 1.3) * self._lease_s)
         if name == "cut_connections":
             return self._cut(rng)
+        if name == "stall_brokers":
+            return self._stall_brokers(rng.uniform(MIN_STALL_S, self._max_stall_s))
         return self._kill_brokers(
             rng.sample(self._brokers, 1) if name == "kill_broker" else self._brokers
         )
@@ -114,6 +121,17 @@ class Faults:
         await asyncio.sleep(deaf_s)
         for wire in wires:
             wire.cut()
+
+    async def _stall_brokers(self, seconds: float) -> None:
+        """Their connections stay open, and nothing is answered."""
+        for broker in self._brokers:
+            broker.process.send_signal(signal.SIGSTOP)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            for broker in self._brokers:
+                broker.process.send_signal(signal.SIGCONT)
+        await asyncio.sleep(3)
 
     async def _kill_brokers(self, brokers: list[KafkaBroker]) -> None:
         for broker in brokers:

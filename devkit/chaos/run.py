@@ -26,7 +26,7 @@ from ..processes import FAIRLANE, QUICK, Fairlane
 from ..quick_tokens import answer
 from .checker import Story, violations
 from .clients import TIMEOUT, Client, Surprise
-from .faults import MIX, Faults, Post
+from .faults import MIN_STALL_S, MIX, Faults, Post
 from .wires import Relay
 
 _KINDS = {"poll": 35, "stream": 35, "wait": 10, "cancel": 12, "short_ttl": 8}
@@ -41,6 +41,7 @@ class Plan:
     gap_s: float
     brokers: int
     lease_s: int
+    max_stall_s: int
     seed: int
     only: tuple[str, ...]
     real_model: bool
@@ -89,7 +90,8 @@ class Trial:
         supervisors = [asyncio.create_task(post.supervise()) for post in posts]
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(connector=connector, timeout=TIMEOUT) as self._session:
-            await self._play(Faults(self.posts, self._brokers, self._relays, self._plan.lease_s))
+            times = (self._plan.lease_s, self._plan.max_stall_s)
+            await self._play(Faults(self.posts, self._brokers, self._relays, *times))
             await self._look_again()
             await self._fill_in_truth()
         for task in supervisors:
@@ -202,6 +204,7 @@ def _verdict(trial: Trial) -> dict[str, Any]:
 @click.option("--gap-s", default=2.5, help="The least time between two faults.")
 @click.option("--brokers", default=3, type=click.IntRange(0, 5), help="0 for the embedded log.")
 @click.option("--lease-s", default=10)
+@click.option("--max-stall-s", default=60, type=click.IntRange(MIN_STALL_S), help="Of the brokers.")
 @click.option("--seed", default=1)
 @click.option("--only", multiple=True, type=click.Choice(list(MIX)), help="Kinds of fault.")
 @click.option("--real-model", is_flag=True, help="The default model, not the quick engine.")

@@ -1,0 +1,65 @@
+"""API replicas inside the test's own event loop, for what depends on exact timing."""
+
+import asyncio
+import threading
+import uuid
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+
+import httpx
+
+from fairlane.api.app import create_app
+from fairlane.api.incoming import Door
+from fairlane.api.service import Service
+from fairlane.api.visits import VisitLimits, Visits
+from fairlane.broker.embedded import EmbeddedLog
+from fairlane.broker.member import Member
+from fairlane.broker.topics import Topics
+from fairlane.render.settings import Caps
+from fairlane.store.files import FileStore
+from fairlane.store.view import JobView
+
+
+class GatedLog(EmbeddedLog):
+    """Its readers get nothing while `flowing` is clear."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.flowing = threading.Event()
+        self.flowing.set()
+
+    def reader(self, offsets):
+        reader = super().reader(offsets)
+        poll = reader.poll
+        reader.poll = lambda timeout_s: (poll(timeout_s), self.flowing.wait())[0]
+        return reader
+
+
+@asynccontextmanager
+async def replica(folder, model):
+    """Yields a client, with the replica's `service` and `log` as attributes."""
+    async with AsyncExitStack() as stack:
+        log = stack.enter_context(closing(GatedLog(folder)))
+        view = stack.enter_context(closing(JobView(folder, uuid.uuid4().hex, keep_results=True)))
+        member = Member(log, Topics(), "api")
+        service = Service(member, [(model, view)], FileStore(str(folder / "files")), Caps())
+        stack.callback(asyncio.create_task(member.run({model.name: view})).cancel)
+        stack.callback(log.flowing.set)
+        await member.caught_up.wait()
+        stack.callback(asyncio.create_task(service.run()).cancel)
+        await asyncio.sleep(0)
+        door = Door(service, Visits(VisitLimits(1000, 2**28, 30)), 2**22, True)
+        transport = httpx.ASGITransport(create_app(door))
+        async with httpx.AsyncClient(transport=transport, base_url="http://replica") as client:
+            client.service, client.log = service, log
+            yield client
+
+
+def offer(client, body=None, headers=None, **fields):
+    job = {"url": "/v1/completions", "body": {"prompt": "Hello"} | (body or {}), **fields}
+    return client.post("/v1/jobs", json=job, headers=headers)
+
+
+async def until(check):
+    async with asyncio.timeout(60):
+        while not await check():  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
