@@ -16,7 +16,8 @@ from fairlane.schemas.policy import Override, Queue, Tenant, Webhook, parse_poli
 from .deployment import eventually
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PATHS = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+PAGES = {path: path.read_text() for path in PATHS}
 MANUAL = "".join(PAGES.values())
 LOOKING = r"curl |fairlane (status|jobs|lanes|workers|policy) "
 
