@@ -25,6 +25,9 @@ logger = logging.getLogger("fairlane.api")
 # Each `{` and `[` becomes a Python object some fifty times its size, all under the GIL.
 _MAX_CONTAINERS = 200_000
 
+# A body that arrives in smaller chunks is kept in pieces of about this size.
+_PIECE_BYTES = 4096
+
 REQUEST_TYPES: dict[Route, type[GenerationRequest]] = {
     Route.CHAT: ChatRequest,
     Route.COMPLETIONS: CompletionRequest,
@@ -96,16 +99,17 @@ class Door:
         message = f"The body is larger than the limit of {self.max_body_bytes} bytes."
         if int(headers.get("content-length", 0)) > self.max_body_bytes:
             raise Refusal(413, "body_too_large", message)
-        body = bytearray()
+        # One buffer that grew would leave holes of every size in the heap.
+        pieces, size = [b""], 0
         try:
             async for chunk in visit_of(request).chunks():
-                body += chunk
-                if len(body) > self.max_body_bytes:
+                if (size := size + len(chunk)) > self.max_body_bytes:
                     raise Refusal(413, "body_too_large", message)
-            return bytes(body)
+                pieces.append(pieces.pop() + chunk if len(pieces[-1]) < _PIECE_BYTES else chunk)
+            return b"".join(pieces)
         finally:
             # An error's traceback keeps this frame for as long as the rest is being drained.
-            body.clear()
+            pieces.clear()
 
 
 def visit_of(request: Request) -> Visit:

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..schemas.batches import MAX_FILE_BYTES
 from ..schemas.errors import Refusal
 from .auth import Caller
+from .turns import LoopTurns
 
 # A body that is whole at this size is never refused for what others hold.
 SMALL_BODY_BYTES = 64 * 1024
@@ -21,6 +22,9 @@ _UPLOAD_BYTES = 20 * MAX_FILE_BYTES
 
 # On a replica that is full, a tenant may still open this many requests.
 _RESERVED_CONNECTIONS = 16
+
+# The rest of a body that has been refused is read for at most this long.
+_DRAIN_S = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +74,7 @@ class Visits:
         self.limits = limits
         self.memory = ByteBudget(limits.max_buffered_bytes)
         self.disk = ByteBudget(_UPLOAD_BYTES)
+        self.turns = LoopTurns()
         self.count = 0
         self._by_tenant: Counter[str] = Counter()
 
@@ -107,6 +112,7 @@ class Visit:
         self._is_sending = b"expect" not in headers
         self._waiting: asyncio.Timeout | None = None
         self._refusal: Refusal | None = None
+        self._received = 0
 
     def identify(self, caller: Caller) -> None:
         """From here on it counts among its tenant's connections."""
@@ -116,11 +122,10 @@ class Visit:
 
     async def chunks(self, *, on_disk: bool = False) -> AsyncGenerator[bytes]:
         """The body. Its bytes count as held until `release`."""
-        budget, size = self._visits.disk if on_disk else self._visits.memory, 0
+        budget = self._visits.disk if on_disk else self._visits.memory
         while self.is_arriving:
             chunk = await self._next_chunk()
-            size += len(chunk)
-            if self.is_arriving or size > SMALL_BODY_BYTES:
+            if self.is_arriving or self._received > SMALL_BODY_BYTES:
                 budget.take(self, len(chunk))
             if self._refusal:
                 raise self._refusal
@@ -144,6 +149,7 @@ class Visit:
         self._is_sending = True
         message = await self._receive()
         self.is_arriving = message.get("more_body", False)
+        self._received += len(message.get("body", b""))
         return message
 
     async def send(self, message: Message) -> None:
@@ -155,14 +161,17 @@ class Visit:
         if is_last and self.is_arriving and self._is_sending:
             await self._send({**message, "more_body": True})
             self.release()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._visits.limits.body_timeout_s):
+            self._refusal = None
+            with suppress(TimeoutError, Refusal, ClientDisconnect):
+                async with asyncio.timeout(_DRAIN_S):
                     while self.is_arriving:
-                        await self.receive()
+                        await self._next_chunk()
             message = {"type": "http.response.body"}
         await self._send(message)
 
     async def _next_chunk(self) -> bytes:
+        if self._received > SMALL_BODY_BYTES:
+            await self._visits.turns.wait(self.tenant)
         if self._refusal:
             raise self._refusal
         timeout_s = self._visits.limits.body_timeout_s

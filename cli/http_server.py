@@ -6,14 +6,13 @@ import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, cast
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ..schemas.errors import FatalError
-
-_MAX_HEAD_BYTES = 64 * 1024
+from .http_connection import Connection
 
 
 def allow_all_descriptors() -> None:
@@ -51,57 +50,12 @@ class Listener:
             ) from error
 
 
-class _Protocol(HttpToolsProtocol):
-    """uvicorn bounds neither the time nor the size of a request's head, where no key is known."""
-
-    _head_bytes: int | None = None
-    _head_timer: asyncio.TimerHandle | None = None
-
-    def connection_made(self, transport: asyncio.Transport) -> None:
-        super().connection_made(transport)
-        self._expect_head()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
-        super().connection_lost(exc)
-
-    def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                return self.send_400_response(f"The headers are above {_MAX_HEAD_BYTES} bytes.")
-            self._head_bytes += len(data)
-        return super().data_received(data)
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        self._stop_timer()
-        super().on_headers_complete()
-
-    def on_response_complete(self) -> None:
-        is_last = not self.pipeline
-        super().on_response_complete()
-        if is_last and not self.transport.is_closing():
-            self._expect_head()
-
-    def _expect_head(self) -> None:
-        self._stop_timer()
-        self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
-
-    def _stop_timer(self) -> None:
-        if self._head_timer:
-            self._head_timer.cancel()
-
-
 class HttpServer(uvicorn.Server):
     def __init__(self, app: FastAPI, listener: Listener) -> None:
         super().__init__(
             uvicorn.Config(
                 app,
-                http=_Protocol,
+                http=cast(Any, Connection),
                 lifespan="off",
                 ws="none",
                 log_config=None,

@@ -110,7 +110,7 @@ async def stalls(rig: Rig) -> dict[str, Any]:
         async with session.post(f"{api.url}/v1/jobs", json=job) as reply:
             return f"/v1/jobs/{(await reply.json())['id']}"
 
-    with Cell(rig, 0.005) as cell, ProcessPoolExecutor(1, get_context("spawn")) as pinger:
+    with Cell(rig, 0.005) as cell, ProcessPoolExecutor(1, get_context("fork")) as pinger:
         write_events(rig, cell, ended_jobs(rig, _KEPT_JOBS), 64)
         api = cell.start("api").ready()
         cell.start("worker").ready()

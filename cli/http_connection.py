@@ -1,0 +1,87 @@
+"""One HTTP connection: uvicorn's, with bounds that hold before any key is known."""
+
+import asyncio
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_MAX_HEAD_BYTES = 64 * 1024
+
+# Left to itself, the event loop reads 256 KiB from each connection in each of its turns.
+_READ_BYTES = 32 * 1024
+_buffer = memoryview(bytearray(_READ_BYTES))
+
+
+class _Http(HttpToolsProtocol):
+    """uvicorn bounds neither the time nor the size of a request's head."""
+
+    _head_bytes: int | None = None
+    _head_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        super().connection_made(transport)
+        self._expect_head()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_timer()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._head_bytes is not None:
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                return self.send_400_response(f"The headers are above {_MAX_HEAD_BYTES} bytes.")
+            self._head_bytes += len(data)
+        super().data_received(data)
+        cycle = self.cycle
+        if cycle and cycle.more_body and cycle.body and not cycle.response_complete:
+            # Until the route has taken this much, which resumes it.
+            self.flow.pause_reading()
+        return None
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        self._stop_timer()
+        super().on_headers_complete()
+
+    def on_response_complete(self) -> None:
+        is_last = not self.pipeline
+        super().on_response_complete()
+        if is_last and not self.transport.is_closing():
+            self._expect_head()
+
+    def _expect_head(self) -> None:
+        self._stop_timer()
+        self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _stop_timer(self) -> None:
+        if self._head_timer:
+            self._head_timer.cancel()
+
+
+class Connection(asyncio.BufferedProtocol):
+    """Only this kind of protocol can choose how much is read at once."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._http = _Http(**settings)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._http.connection_made(cast(asyncio.Transport, transport))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._http.connection_lost(exc)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._http.data_received(bytes(_buffer[:nbytes]))
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
