@@ -17,7 +17,7 @@ test: lint
 
 test-s3: .venv/.dev-installed
 	$(BIN)/pip install --quiet --constraint constraints.txt s3fs
-	$(BIN)/pytest tests/on_s3.py
+	$(BIN)/pytest tests/store/on_s3.py
 
 test-deploy:
 	kubectl kustomize deploy > /dev/null

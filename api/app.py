@@ -8,22 +8,22 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from ..protocols.responses.routes import add_response_routes
 from ..schemas.errors import BrokerUnavailable, RecordTooLarge, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
-from .admin_routes import add_admin_routes
-from .batch_routes import add_batch_routes
-from .control_routes import add_control_routes
-from .dashboard_routes import add_dashboard_routes
-from .file_routes import add_file_routes
-from .incoming import Door
-from .job_routes import add_job_routes
-from .openai_routes import add_openai_routes
+from .http.incoming import Door
+from .http.open_requests import VisitMiddleware
+from .http.outgoing import error_response
 from .openapi import complete_document
-from .outgoing import error_response
-from .response_routes import add_response_routes
-from .timeline_routes import add_timeline_routes
-from .token_routes import add_token_routes
-from .visits import VisitMiddleware
+from .routes.admin import add_admin_routes
+from .routes.batches import add_batch_routes
+from .routes.controls import add_control_routes
+from .routes.dashboard import add_dashboard_routes
+from .routes.files import add_file_routes
+from .routes.inference import add_openai_routes
+from .routes.jobs import add_job_routes
+from .routes.timeline import add_timeline_routes
+from .routes.tokens import add_token_routes
 
 
 def create_app(door: Door) -> FastAPI:

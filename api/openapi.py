@@ -14,8 +14,8 @@ from ..schemas.requests import (
     JobRequest,
     TokenizeRequest,
 )
-from .incoming import REQUEST_TYPES
-from .priority import HEADER
+from .http.incoming import REQUEST_TYPES
+from .http.priority import HEADER
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = (

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ..broker.member import Member
+from ..broker.client import Member
 from ..schemas.errors import Refusal
 from ..store.files import FileStore, WrongStore
 from ..store.uploads import Uploads

@@ -12,21 +12,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from ..api.admission import Admission
-from ..consumers.dispatch import Dispatcher
-from ..consumers.fleet import Fleet
-from ..consumers.room import Holding
+from ..core.admission import Admission
+from ..core.backlog import Backlog
+from ..core.demand import Demand
+from ..core.dispatch.dispatcher import Dispatcher
+from ..core.dispatch.fleet import Fleet
+from ..core.dispatch.room import Holding
+from ..core.fold import MAX_LIFE_S, JobState, Status, expiry, fold
+from ..core.ledger import Flow
 from ..engine.interface import Limits, Request, SequenceId
-from ..engine.scheduler import Scheduler
-from ..engine.sequence import Chunk
+from ..engine.scheduler.scheduler import Scheduler
+from ..engine.scheduler.sequence import Chunk
 from ..schemas import wire
-from ..schemas.backlog import Backlog
-from ..schemas.demand import Demand
 from ..schemas.errors import Refusal
-from ..schemas.fold import MAX_LIFE_S, JobState, Status, expiry, fold
 from ..schemas.lanes import TOP_PRIORITY, USUAL_PRIORITY, Lane
 from ..schemas.sampling import Sampling
-from ..schemas.share import Flow
 from .scenario import FlowResult, Scenario, Traffic
 
 _FINGERPRINT = wire.Fingerprint("", "", "")

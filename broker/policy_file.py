@@ -8,12 +8,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from ..core.policy_edits import Conflict, apply_edit
+from ..core.policy_secrets import expand_secrets
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError
 from ..schemas.policy import InvalidPolicy, Policy, parse_policy, read_toml
-from ..schemas.policy_edits import Conflict, apply_edit
-from ..schemas.policy_secrets import expand_secrets
-from .member import Member
+from .client import Member
 
 logger = logging.getLogger("fairlane.policy")
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from ..schemas import wire
 from ..schemas.lanes import Lane
+from .client import Member
 from .log import Record
-from .member import Member
 
 _CACHED_RECORDS = 4096
 _CACHED_BYTES = 16 * 1024 * 1024

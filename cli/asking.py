@@ -25,7 +25,7 @@ class Asker:
     ) -> Any:
         import aiohttp
 
-        from ..runner.remote import Remote
+        from ..table_runner.remote import Remote
 
         async def call() -> Any:
             headers = {"Authorization": f"Bearer {self.key.strip()}"} if self.key else {}

@@ -129,8 +129,8 @@ def set_policy(ask: Asker, file: IO[bytes], allow_removing_keys: bool) -> None:
 
     ${NAME} in a key or a webhook secret is taken from this command's environment.
     """
+    from ..core.policy_secrets import expand_secrets
     from ..schemas.policy import InvalidPolicy, read_toml
-    from ..schemas.policy_secrets import expand_secrets
 
     data = file.read()
     try:

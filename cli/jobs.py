@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import click
 
-from ..schemas.fold import Status
+from ..core.fold import Status
 from .asking import Asker, asking, print_table, say, seconds
 from .controls import LANE
 
@@ -98,7 +98,7 @@ def _path(job_id: str, base: str = "/v1/jobs") -> str:
 
 def _own_or_any(ask: Asker, method: str, job_id: str, action: str) -> tuple[Any, bool]:
     """The answer, and whether the job is the caller's own."""
-    from ..runner.remote import Refused
+    from ..table_runner.remote import Refused
 
     try:
         return ask(method, f"{_path(job_id)}/{action}"), True

@@ -12,33 +12,33 @@ from pathlib import Path
 from typing import Any
 
 from ..api.app import create_app
-from ..api.batch_desk import BatchDesk
-from ..api.incoming import Door
-from ..api.service import Service
+from ..api.http.incoming import Door
+from ..api.http.open_requests import VisitLimits, Visits
+from ..api.jobs.preparer import Service
 from ..api.store_identity import claim_if_first, follow_store, watch_store
-from ..api.visits import VisitLimits, Visits
-from ..broker import traces
-from ..broker.embedded import EmbeddedLog
-from ..broker.kafka import KafkaLog
-from ..broker.kafka_access import KafkaAccess
+from ..api.webhooks import WebhookSender
+from ..batches.feeder import Feeder
+from ..batches.rows import BatchDesk
+from ..broker.backends.embedded import EmbeddedLog
+from ..broker.backends.kafka import KafkaLog
+from ..broker.backends.kafka_access import KafkaAccess
+from ..broker.client import Member
 from ..broker.log import Log
-from ..broker.member import Member
 from ..broker.policy_file import PolicyFile
 from ..broker.topics import Topics, model_slug
-from ..consumers.feeder import Feeder
-from ..consumers.webhooks import WebhookSender
 from ..consumers.worker import Worker
-from ..engine.client import start_engine
 from ..engine.interface import Engine, EngineSettings
+from ..engine.process.client import start_engine
 from ..engine.upstream.engine import start_upstream
-from ..engine.upstream.greeting import SAMPLE, Upstream
-from ..render.hub import locate
-from ..render.model import Model, load_model
-from ..render.settings import Caps
+from ..engine.upstream.handshake import SAMPLE, Upstream
+from ..protocols.settings import Caps
 from ..schemas.errors import BrokerUnavailable, FatalError
 from ..store.files import FileStore
 from ..store.snapshots import Snapshots
 from ..store.view import JobView
+from ..telemetry import traces
+from ..text.hub import locate
+from ..text.model import Model, load_model
 from .http_server import HttpServer, Listener
 from .probes import serve_probes
 from .settings import Common, Http

@@ -17,8 +17,8 @@ from .own_service import own_service
 from .settings import DEFAULT_MODEL, OutputPath, flag
 
 if TYPE_CHECKING:
-    from ..runner.tasks import RequestsTask, TableTask, Tally
-    from ..runner.work import Work
+    from ..table_runner.tasks import RequestsTask, TableTask, Tally
+    from ..table_runner.work import Work
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TABLE_FLAGS = ("system", "schema", "sheet", "max_tokens", "temperature")
@@ -45,7 +45,7 @@ def run(file: Path, output: Path, url: str | None, api_key: str | None, **flags:
     After any interruption, the same command carries on. Exits with 0 if every row was answered, and
     with 3 if the output was written but some rows failed.
     """
-    from ..runner.work import Work
+    from ..table_runner.work import Work
 
     if output == Path("-") or (output.exists() and output.samefile(file)):
         raise click.UsageError("--output must be a file other than the input")
@@ -74,8 +74,8 @@ def run(file: Path, output: Path, url: str | None, api_key: str | None, **flags:
 def _task(
     file: Path, output: Path, has_url: bool, prompt: str | None, model: str | None, **flags: Any
 ) -> "RequestsTask | TableTask":
-    from ..runner.tasks import TABLE_SUFFIXES, RequestsTask, TableTask
-    from ..runner.template import Template
+    from ..table_runner.tasks import TABLE_SUFFIXES, RequestsTask, TableTask
+    from ..table_runner.template import Template
 
     suffix = output.suffix.lower()
     if prompt is None:
@@ -142,9 +142,9 @@ def _run(
 ) -> "Tally":
     import aiohttp
 
-    from ..runner.driver import check_first_request, drive
-    from ..runner.remote import Remote
-    from ..runner.tasks import TableTask
+    from ..table_runner.driver import check_first_request, drive
+    from ..table_runner.remote import Remote
+    from ..table_runner.tasks import TableTask
 
     async def send(url: str) -> None:
         headers = {"Authorization": f"Bearer {key}"} if key else {}

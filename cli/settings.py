@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import click
 
 from ..broker.topics import DEFAULT_PREFIX
-from ..schemas.roster import LEASE_S, MIN_LEASE_S
+from ..core.roster import LEASE_S, MIN_LEASE_S
 from ..schemas.scores import MAX_LOGPROB_VALUES
 from ..schemas.validation import is_http_url
 

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from ..broker.member import Member
+from ..broker.client import Member
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable
 from ..schemas.lanes import Lane

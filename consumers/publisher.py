@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from ..broker.member import Member
+from ..broker.client import Member
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, RecordTooLarge
 from ..store.files import FileStore
-from .run import Run
+from .attempt import Run
 from .spiller import Spiller
 
 logger = logging.getLogger("fairlane.worker")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..schemas import wire
 from ..store.files import FileStore
-from .run import Run
+from .attempt import Run
 
 logger = logging.getLogger("fairlane.worker")
 

@@ -5,22 +5,22 @@ import logging
 from contextlib import suppress
 from itertools import islice
 
-from ..broker.job_log import log_job
-from ..broker.member import Member
+from ..broker.client import Member
 from ..broker.tickets import BadTicket, Tickets
+from ..core.dispatch.dispatcher import Dispatcher
+from ..core.dispatch.room import Holding
+from ..core.fold import MODEL_CHANGED, JobState, expiry
 from ..engine.interface import Engine, EngineCrashed, Report, Request, SequenceId
-from ..render.model import Model
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError
-from ..schemas.fold import MODEL_CHANGED, JobState, expiry
 from ..schemas.lanes import Lane
 from ..store.files import FileStore
 from ..store.view import JobView
-from .dispatch import Dispatcher
+from ..telemetry.job_log import log_job
+from ..text.model import Model
+from .attempt import Run
 from .offsets import OffsetCommitter
 from .publisher import Publisher
-from .room import Holding
-from .run import Run
 
 logger = logging.getLogger("fairlane.worker")
 

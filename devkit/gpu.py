@@ -22,13 +22,13 @@ from typing import Any
 import torch
 import transformers
 
-from ..engine.core import EngineCore
+from ..core.ledger import Flow, Standing
 from ..engine.interface import EngineSettings, Request, SequenceId
-from ..engine.loader import build_engine
-from ..engine.torch_runner import TorchRunner
+from ..engine.models.loader import build_engine
+from ..engine.models.torch_runner import TorchRunner
+from ..engine.process.core import EngineCore
 from ..schemas.lanes import lane_of
 from ..schemas.sampling import Sampling
-from ..schemas.share import Flow, Standing
 from . import tiny
 
 _LIMIT_S = 8 * 60

@@ -17,9 +17,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from ..engine.cuda.attention import attend, tile_tokens
-from ..engine.cuda.layout import Layout
-from ..engine.cuda.pointwise import rotate_and_store, swiglu
+from ..engine.attention.triton_kernels import attend, tile_tokens
+from ..engine.layers.cuda.layout import Layout
+from ..engine.layers.cuda.pointwise import rotate_and_store, swiglu
 
 
 def main() -> None:

@@ -3,8 +3,9 @@
 import os
 
 from ..cli import main as cli
-from ..engine import client
-from ..schemas import fold, wire
+from ..core import fold
+from ..engine.process import client
+from ..schemas import wire
 from .processes import DEVKIT
 
 

@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from ..engine.interface import EngineSettings, Limits, Report, Request
-from ..engine.loop import serve
-from ..engine.scheduler import Scheduler
+from ..engine.process.loop import serve
+from ..engine.scheduler.scheduler import Scheduler
 from .quick_tokens import CRASH, HANG, token_at
 
 _STEP_S = float(os.environ.get("QUICK_STEP_S", 0.005))

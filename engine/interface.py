@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from ..core.ledger import Flow, Ledger, Standing
 from ..schemas.sampling import Sampling
-from ..schemas.share import Flow, Ledger, Standing
 
 
 class SequenceId(NamedTuple):

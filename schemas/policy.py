@@ -19,9 +19,9 @@ from pydantic import (
     model_validator,
 )
 
-from .fold import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
+from ..core.fold import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
+from ..core.ledger import DEFAULT_WEIGHTS, Discipline, ShareRules
 from .lanes import Lane
-from .share import DEFAULT_WEIGHTS, Discipline, ShareRules
 from .validation import describe, is_http_url
 
 # Whose jobs they are when the policy names no tenants.

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from .fold import Status
+from ..core.fold import Status
 from .lanes import Lane
 from .wire import Route
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
-from .batches import MAX_FILE_LIFE_S, MIN_FILE_LIFE_S
+from ..core.batch_fold import MAX_FILE_LIFE_S, MIN_FILE_LIFE_S
+from ..core.fold import MAX_LIFE_S
 from .body import (
     TEXT_OR_LIST,
     TEXT_OR_OBJECT,
@@ -14,9 +15,8 @@ from .body import (
     TokenIds,
     check_logprob_counts,
 )
-from .chat import Messages, ResponseFormat, TemplateFields, ToolChoice
+from .conversation import Messages, ResponseFormat, TemplateFields, ToolChoice
 from .errors import invalid
-from .fold import MAX_LIFE_S
 from .lanes import Lane
 from .wire import Route
 

@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
+from ..core.ledger import Flow
 from .lanes import Lane
 from .sampling import Sampling
-from .share import Flow
 
 VERSION = 1
 

@@ -16,11 +16,11 @@ from pathlib import Path
 
 import msgspec
 
+from ..core.batch_fold import BatchState, fold_batch, note_row
+from ..core.fold import HORIZON_S, JobState, fold
+from ..core.notices import Notice, notice_of_batch, notice_of_job
 from ..schemas import wire
-from ..schemas.batches import BatchState, fold_batch, note_row
 from ..schemas.errors import FatalError, StartOver
-from ..schemas.fold import HORIZON_S, JobState, fold
-from ..schemas.notices import Notice, notice_of_batch, notice_of_job
 from .snapshots import Snapshots
 from .view_file import Changes, Selection, ViewFile, age, is_transient
 

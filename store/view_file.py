@@ -12,10 +12,10 @@ from typing import IO
 
 import msgspec
 
-from ..schemas.batches import BatchState
-from ..schemas.fold import JobState, Status
+from ..core.batch_fold import BatchState
+from ..core.fold import JobState, Status
+from ..core.notices import Notice
 from ..schemas.lanes import Lane
-from ..schemas.notices import Notice
 from .job_blobs import decode as _decode
 from .job_blobs import freeze
 

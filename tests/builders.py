@@ -4,13 +4,13 @@ import json
 import shutil
 
 from fairlane.cli.settings import DEFAULT_MODEL
+from fairlane.core.fold import fold
+from fairlane.core.ledger import Flow, Standing
 from fairlane.engine.interface import Request, SequenceId
-from fairlane.render.hub import locate
 from fairlane.schemas import wire
-from fairlane.schemas.fold import fold
 from fairlane.schemas.lanes import lane_of
 from fairlane.schemas.sampling import Sampling
-from fairlane.schemas.share import Flow, Standing
+from fairlane.text.hub import locate
 
 FINGERPRINT = wire.Fingerprint("tok", "tpl", "cfg")
 

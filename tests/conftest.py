@@ -7,7 +7,7 @@ import pytest
 
 import fairlane
 from devkit.kafka_broker import KafkaBroker
-from fairlane.render.model import load_model
+from fairlane.text.model import load_model
 
 from .builders import save_tiny_model
 from .deployment import Deployment

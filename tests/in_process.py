@@ -8,13 +8,13 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 import httpx
 
 from fairlane.api.app import create_app
-from fairlane.api.incoming import Door
-from fairlane.api.service import Service
-from fairlane.api.visits import VisitLimits, Visits
-from fairlane.broker.embedded import EmbeddedLog
-from fairlane.broker.member import Member
+from fairlane.api.http.incoming import Door
+from fairlane.api.http.open_requests import VisitLimits, Visits
+from fairlane.api.jobs.preparer import Service
+from fairlane.broker.backends.embedded import EmbeddedLog
+from fairlane.broker.client import Member
 from fairlane.broker.topics import Topics
-from fairlane.render.settings import Caps
+from fairlane.protocols.settings import Caps
 from fairlane.store.files import FileStore
 from fairlane.store.view import JobView
 

@@ -5,7 +5,7 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from fairlane.engine.upstream.greeting import SAMPLE
+from fairlane.engine.upstream.handshake import SAMPLE
 
 
 @contextmanager

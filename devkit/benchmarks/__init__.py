@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ...render.hub import locate
+from ...text.hub import locate
 from ..kafka_broker import KafkaBroker
 from .batches import batch_rate, batch_size
 from .crowds import poll_cost, stalled_bodies, stalls

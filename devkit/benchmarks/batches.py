@@ -15,7 +15,7 @@ import psutil
 from ...bench import workloads
 from ...bench.client import connect, make_prompt
 from ...bench.tables import duration, ratios, spread, table
-from ...runner.remote import Remote
+from ...table_runner.remote import Remote
 from .rig import ROUNDS, Rig, console, keep_alive_session
 
 _URL = "/v1/completions"

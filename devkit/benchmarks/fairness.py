@@ -5,8 +5,8 @@ import time
 from typing import Any
 
 from ...bench.client import Client, Timing, connect, make_prompt
+from ...core.ledger import ShareRules
 from ...schemas.lanes import USUAL_PRIORITY, Lane
-from ...schemas.share import ShareRules
 from .rig import get, submit
 
 _WARM_UP_S, _WINDOW_S = 30, 240

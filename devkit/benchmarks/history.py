@@ -14,10 +14,10 @@ import aiohttp
 import msgspec
 
 from ...bench.tables import duration, spread, table
-from ...render.model import load_model
 from ...schemas import wire
 from ...schemas.lanes import Lane
 from ...schemas.policy import OPEN_TENANT
+from ...text.model import load_model
 from .rig import MODEL, ROUNDS, Cell, Rig, console, get, keep_alive_session, submit
 
 _SIZES = (10_000, 100_000)

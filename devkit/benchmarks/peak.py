@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 _SOURCE = Path(__file__).with_suffix(".c")
-_HEADERS = Path(__file__).parents[2] / "engine" / "cpu"
+_HEADERS = Path(__file__).parents[2] / "engine" / "layers" / "cpu"
 
 
 def measure_gflops(folder: Path) -> float:

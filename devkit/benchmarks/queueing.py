@@ -12,7 +12,7 @@ import aiohttp
 import psutil
 
 from ...bench.tables import duration, ratios, spread, table
-from ...broker.embedded import EmbeddedLog
+from ...broker.backends.embedded import EmbeddedLog
 from ...broker.log import Log, Topic
 from ...cli.http_server import allow_all_descriptors
 from ...schemas import wire

@@ -11,8 +11,8 @@ from typing import Any
 import aiohttp
 from rich.console import Console
 
-from ...broker.kafka import KafkaLog
-from ...broker.kafka_access import KafkaAccess
+from ...broker.backends.kafka import KafkaLog
+from ...broker.backends.kafka_access import KafkaAccess
 from ...broker.topics import Topics
 from ...cli.settings import DEFAULT_MODEL
 from ..kafka_broker import KafkaBroker

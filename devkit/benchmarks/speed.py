@@ -16,7 +16,7 @@ import psutil
 from ...bench import workloads
 from ...bench.client import Client, connect, make_prompt
 from ...bench.tables import ratios, spread, table
-from ...render.model import load_model
+from ...text.model import load_model
 from ..processes import Fairlane
 from . import peak
 from .llama import FORMATS, LlamaServer

@@ -19,8 +19,8 @@ import click
 import uvloop
 
 from ...cli.settings import DEFAULT_MODEL
-from ...render.hub import locate
-from ...render.model import load_model
+from ...text.hub import locate
+from ...text.model import load_model
 from ..kafka_broker import KafkaBroker, cluster
 from ..processes import FAIRLANE, QUICK, Fairlane
 from ..quick_tokens import answer

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 
+from ...core.ledger import Flow, Ledger
 from ...schemas.lanes import Lane
-from ...schemas.share import Flow, Ledger
 from ..interface import (
     EngineCrashed,
     EngineSettings,
@@ -21,9 +21,9 @@ from ..interface import (
     Token,
 )
 from .dialects import Exchange, Piece, Unsupported
-from .greeting import Upstream, greet
+from .handshake import Upstream, greet
 from .server import Server, Trouble
-from .turns import Call, deal
+from .slots import Call, deal
 
 logger = logging.getLogger("fairlane.upstream")
 

@@ -1,0 +1,1 @@
+"""What all routes share: keys, bodies, limits on open requests, and event streams."""

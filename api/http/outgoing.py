@@ -1,0 +1,154 @@
+"""Responses: errors, event streams, and noticing that a client has left."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from typing import Any
+
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from ...core.fold import Delta, Status
+from ...protocols.lazy_json import Writing, joined, write
+from ...protocols.output import Source
+from ...schemas.errors import Refusal
+from ..jobs.lookup import Found
+from ..jobs.preparer import Service
+
+KEEP_ALIVE_S = 2.0
+
+# A reader that is this far behind takes turns with others, and gets this many entries in each.
+_ENTRIES_BEHIND, _ENTRIES_AT_ONCE = 32, 256
+
+# More log probabilities than this are written out on a thread, a chunk at a time.
+_INLINE_VALUES = 2000
+# Only one, since each takes turns at the GIL with the event loop.
+_WRITER = ThreadPoolExecutor(1, "write")
+
+
+def error_response(refusal: Refusal, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    headers = dict(headers or {})
+    if refusal.retry_after_s is not None:
+        headers["Retry-After"] = str(max(1, math.ceil(refusal.retry_after_s)))
+    if refusal.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    if refusal.status == 408:
+        headers["Connection"] = "close"
+    return JSONResponse(refusal.body(), refusal.status, headers)
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    writing = write(value)
+    if writing.values <= _INLINE_VALUES:
+        return Response(b"".join(writing.chunks()), status, headers, "application/json")
+    return StreamingResponse(written(writing), status, headers, "application/json")
+
+
+def list_response(page: Sequence[object], ids: Sequence[str], has_more: bool) -> Response:
+    ends = {"first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else None}
+    return json_response({"object": "list", "data": page, **ends, "has_more": has_more})
+
+
+def frame(data: object, fields: str = "") -> Writing:
+    """One server-sent event. `fields` are the lines that come before its data."""
+    return write(data, fields.encode() + b"data: ", b"\n\n")
+
+
+async def written(writing: Writing) -> AsyncGenerator[bytes]:
+    if writing.values <= _INLINE_VALUES:
+        yield b"".join(writing.chunks()) if writing.arrays else writing.text
+        return
+    chunks, loop = writing.chunks(), asyncio.get_running_loop()
+    while chunk := await loop.run_in_executor(_WRITER, next, chunks, b""):
+        yield chunk
+
+
+async def follow_journal(
+    service: Service,
+    found: Found,
+    source: Source,
+    frames: Callable[[int, Status | Delta], Writing],
+    start: int = 0,
+) -> AsyncGenerator[bytes]:
+    """Frames for the journal's entries until the job ends, and `b""` when a keep-alive is due.
+
+    A stream holds only an index into the journal, so a slow reader buffers nothing here.
+    """
+    queue, job = found
+    clock = asyncio.get_running_loop().time
+    sent_at = clock()
+    while start < len(job.journal) or not (job.ended or service.closing):
+        if start >= len(job.journal):
+            await queue.changed(job, sent_at + KEEP_ALIVE_S - clock())
+        elif len(job.journal) - start > _ENTRIES_BEHIND:
+            await service.loop_turns.wait(job.spec.tenant)
+        entries = job.journal[start : start + _ENTRIES_AT_ONCE]
+        await service.results.load(source, entries)
+        writing = joined(frames(index, entry) for index, entry in enumerate(entries, start))
+        start += len(entries)
+        if writing.text or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
+            async for data in written(writing):
+                yield data
+            sent_at = clock()
+
+
+async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Run `work`, but cancel it as soon as the client leaves."""
+
+    async def listen() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, listening = asyncio.create_task(work), asyncio.create_task(listen())
+    try:
+        await asyncio.wait((working, listening), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        listening.cancel()
+        working.cancel()
+    if working.done() and not working.cancelled():
+        working.result()
+
+
+class EventStream(StreamingResponse):
+    """Server-sent events. `on_close` runs however the stream ends, even before its first byte."""
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self,
+        frames: AsyncGenerator[bytes],
+        headers: Mapping[str, str],
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        self._frames = _with_errors_as_data(frames)
+        super().__init__(self._frames, headers={**headers, **unbuffered})
+        self._on_close = on_close
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def stream() -> None:
+            async with aclosing(self._frames):
+                await self.stream_response(send)
+
+        try:
+            await until_disconnect(receive, stream())
+        finally:
+            self._on_close()
+
+
+async def _with_errors_as_data(frames: AsyncGenerator[bytes]) -> AsyncGenerator[bytes]:
+    async with aclosing(frames):
+        try:
+            async for data in frames:
+                yield data
+        except Refusal as refusal:
+            yield frame(refusal.body()).text
+
+
+def job_headers(found: Found, request_id: str | None = None) -> dict[str, str]:
+    job = found.job
+    return {"X-Job-Id": job.id, "X-Job-Lane": job.spec.lane, "X-Request-Id": request_id or job.id}

@@ -1,0 +1,55 @@
+"""Which priority a request gets. The first source that is present decides."""
+
+import re
+from typing import Literal
+
+from ...schemas.errors import invalid
+from ...schemas.lanes import TOP_PRIORITY, USUAL_PRIORITY, Lane, lane_of
+from ...schemas.policy import Tenant
+from ...schemas.requests import GenerationRequest, JobRequest
+
+HEADER = "X-Vllm-Priority"
+
+_TIER_LANES = {
+    "priority": Lane.INTERACTIVE,
+    "fast": Lane.INTERACTIVE,
+    "ultrafast": Lane.INTERACTIVE,
+    "flex": Lane.BATCH,
+}
+
+
+def parse_header(value: str, strict: bool) -> int | Literal["ignored"]:
+    if not re.fullmatch(r"[+-]?[0-9]+", value.strip()):
+        if strict:
+            raise invalid(HEADER, f"The {HEADER} header must be an integer.")
+        return "ignored"
+    if len(value) > 64 or not -(2**31) <= int(value) < 2**31:
+        raise invalid(HEADER, f"The {HEADER} header must fit a signed 32-bit integer.")
+    return int(value)
+
+
+def choose_priority(
+    header: int | None,
+    job: JobRequest | None,
+    body: GenerationRequest,
+    tenant: Tenant,
+    client_waits: bool,
+) -> int:
+    if job and job.lane and job.priority is not None and lane_of(job.priority) is not job.lane:
+        message = f"`priority` {job.priority} is in the {lane_of(job.priority)} lane, not `lane`."
+        raise invalid("priority", message)
+    sources = (
+        header,
+        job.priority if job else None,
+        job.lane if job else None,
+        body.priority,
+        _TIER_LANES.get(body.service_tier or ""),
+        tenant.default_lane,
+        Lane.INTERACTIVE if client_waits else Lane.STANDARD,
+    )
+    first = next(source for source in sources if source is not None)
+    return cap(USUAL_PRIORITY[first] if isinstance(first, Lane) else first, tenant)
+
+
+def cap(priority: int, tenant: Tenant) -> int:
+    return max(priority, TOP_PRIORITY.get(tenant.max_lane, priority))

@@ -1,0 +1,1 @@
+"""What the routes do with jobs: prepare, accept, find, describe and answer them."""

@@ -1,0 +1,61 @@
+"""Limits per key on requests and tokens a minute. Each replica counts for itself."""
+
+from dataclasses import dataclass
+
+from ...core.fold import JobState
+from ...schemas.errors import Refusal
+from ..http.auth import Caller
+
+
+@dataclass(slots=True)
+class _Bucket:
+    """A minute's allowance, refilled evenly. It counts what is spent, so limits may move."""
+
+    spent: float = 0.0
+    at: float = 0.0
+
+    def wait_s(self, amount: int, per_minute: int, now: float) -> float:
+        self.spent = max(0.0, self.spent - max(0.0, now - self.at) * per_minute / 60)
+        self.at = now
+        # A request above the whole allowance passes when the bucket is full, and leaves a debt.
+        return (self.spent + min(amount, per_minute) - per_minute) * 60 / per_minute
+
+
+class RateLimits:
+    """The prompt is charged on admission, and the output when the job ends."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[tuple[str, str], _Bucket] = {}
+        self._payers: dict[str, _Bucket] = {}
+
+    def check(self, caller: Caller, tokens: int, now: float) -> None:
+        for unit, amount, limit in _limits(caller, tokens):
+            bucket = self._buckets.setdefault((caller.key_hash, unit), _Bucket())
+            if (wait_s := bucket.wait_s(amount, limit, now)) > 0:
+                message = f"This key may use {limit} {unit} a minute."
+                reason = f"{unit}_per_minute"
+                raise Refusal(429, "throttled", message, reason=reason, retry_after_s=wait_s)
+
+    def charge(self, caller: Caller, tokens: int, job_id: str) -> None:
+        """For a job that has passed `check` and been admitted."""
+        for unit, amount, _ in _limits(caller, tokens):
+            bucket = self._buckets[caller.key_hash, unit]
+            bucket.spent += amount
+            if unit == "tokens":
+                self._payers[job_id] = bucket
+
+    def settle(self, job: JobState, now: float, per_minute: int | None) -> None:
+        if (bucket := self._payers.pop(job.id, None)) and per_minute:
+            bucket.wait_s(0, per_minute, now)
+            bucket.spent += sum(job.positions)
+
+    def forget(self, job_id: str) -> None:
+        self._payers.pop(job_id, None)
+
+
+def _limits(caller: Caller, tokens: int) -> list[tuple[str, int, int]]:
+    limits = (
+        ("requests", 1, caller.settings.requests_per_minute),
+        ("tokens", tokens, caller.settings.tokens_per_minute),
+    )
+    return [(unit, amount, limit) for unit, amount, limit in limits if limit]

@@ -1,0 +1,196 @@
+"""The Files API, which holds the input and the results of batches."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import IO, Annotated, Any, Literal, TypeVar
+
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from ...batches.input import lines_of
+from ...core.batch_fold import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
+from ...schemas.errors import Refusal, invalid
+from ...store.files import WrongStore, chunks_of
+from ...store.text_files import UnreadableText
+from ...store.uploads import Upload, file_id
+from ..http.incoming import Door, visit_of
+from ..http.outgoing import json_response, list_response
+from ..jobs.preparer import Service
+from ..store_errors import store_refusal
+
+_Result = TypeVar("_Result")
+
+# Room for the form around the file.
+_FORM_BYTES = 64 * 1024
+_TOO_LARGE = f"The file is above the limit of {MAX_FILE_BYTES} bytes (200 MB)."
+_ADVICE = "Split it, or let `fairlane run` do so."
+
+_FORM = {
+    "type": "object",
+    "required": ["file", "purpose"],
+    "properties": {
+        "file": {"type": "string", "format": "binary"},
+        "purpose": {"type": "string", "enum": ["batch"]},
+        "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
+        "expires_after[seconds]": {
+            "type": "integer",
+            "minimum": MIN_FILE_LIFE_S,
+            "maximum": MAX_FILE_LIFE_S,
+        },
+    },
+}
+
+
+class _FormParser(MultiPartParser):
+    # An upload that stalls holds this much memory.
+    spool_max_size = 64 * 1024
+
+
+async def in_store(work: Callable[[], _Result]) -> _Result:
+    try:
+        return await asyncio.to_thread(work)
+    except OSError as error:
+        raise store_refusal(error, "Files cannot be read or written") from None
+
+
+def require_store(service: Service) -> None:
+    if service.files.is_wrong:
+        raise store_refusal(WrongStore(), "Files cannot be read or written")
+
+
+async def find_file(service: Service, tenant: str, id: str, param: str | None = None) -> Upload:
+    if upload := await in_store(lambda: service.uploads.get(tenant, id)):
+        return upload
+    raise Refusal(404, "file_not_found", "There is no such file.", param=param)
+
+
+def download(chunks: Iterator[bytes] | AsyncGenerator[bytes], size: int | None = None) -> Response:
+    headers = {"X-Content-Type-Options": "nosniff"}
+    headers |= {} if size is None else {"Content-Length": str(size)}
+    return StreamingResponse(chunks, headers=headers, media_type="application/octet-stream")
+
+
+async def download_file(service: Service, tenant: str, id: str) -> Response:
+    upload = await find_file(service, tenant, id)
+    return download(service.files.chunks(service.uploads.content(tenant, id)), upload.bytes)
+
+
+def add_file_routes(app: FastAPI, door: Door) -> None:
+    service, uploads = door.service, door.service.uploads
+    tags: list[Any] = ["Batches"]
+    body = {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}
+
+    @app.post("/v1/files", openapi_extra={"requestBody": body}, tags=tags)
+    async def upload_file(request: Request) -> Response:
+        """Store a file of requests for a batch."""
+        caller = door.caller(request)
+        require_store(service)
+        form = await _form(request)
+        try:
+            file, life_s = form.get("file"), _life_s(form)
+            if not isinstance(file, UploadFile):
+                raise invalid("file", "`file` is required, as a file.")
+            if form.get("purpose") != "batch":
+                raise invalid("purpose", "`purpose` must be `batch`; nothing else uses files.")
+            if (size := file.size or 0) > MAX_FILE_BYTES:
+                raise _too_large(_TOO_LARGE)
+            room = caller.settings.max_stored_bytes
+            if await in_store(lambda: uploads.stored_bytes(caller.tenant)) + size > room:
+                message = f"This tenant's files may take {room} bytes in all. Delete some."
+                raise Refusal(413, "storage_full", message, param="file")
+            if await service.compute(caller.tenant, size, lambda: _has_too_many_lines(file.file)):
+                raise _too_large(f"The file has more than the limit of {MAX_ROWS} requests.")
+            named = ((file.filename or "input.jsonl")[:255], "batch", life_s)
+            content = (caller.tenant, file_id(time.time()), chunks_of(file.file))
+            return json_response(await in_store(lambda: uploads.put(*content, *named)))
+        finally:
+            await form.close()
+
+    @app.get("/v1/files", tags=tags)
+    async def list_files(
+        request: Request,
+        purpose: str | None = None,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        tenant = door.caller(request).tenant
+
+        def read() -> list[Upload]:
+            found = uploads.after(tenant, after, order == "desc")
+            wanted = (each for each in found if purpose in (None, each.purpose))
+            return list(itertools.islice(wanted, limit + 1))
+
+        page = await in_store(read)
+        return list_response(page[:limit], [each.id for each in page[:limit]], len(page) > limit)
+
+    @app.get("/v1/files/{file_id}", tags=tags)
+    async def get_file(request: Request, file_id: str) -> Response:
+        return json_response(await find_file(service, door.caller(request).tenant, file_id))
+
+    @app.get("/v1/files/{file_id}/content", tags=tags)
+    async def get_file_content(request: Request, file_id: str) -> Response:
+        return await download_file(service, door.caller(request).tenant, file_id)
+
+    @app.delete("/v1/files/{file_id}", tags=tags)
+    async def delete_file(request: Request, file_id: str) -> dict[str, Any]:
+        """A batch that is past validating has its own copy, and goes on."""
+        tenant = door.caller(request).tenant
+        await find_file(service, tenant, file_id)
+        await in_store(lambda: uploads.delete(tenant, file_id))
+        return {"id": file_id, "object": "file", "deleted": True}
+
+
+async def _form(request: Request) -> FormData:
+    headers = request.headers
+    # Any web page can make a browser post a form to loopback, but not with this header.
+    if "origin" in headers and "authorization" not in headers:
+        raise Refusal(415, "unsupported_media_type", "From a web page, send `Authorization` too.")
+    if not headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise Refusal(415, "unsupported_media_type", "Content-Type must be multipart/form-data.")
+    if int(headers.get("content-length", 0)) > MAX_FILE_BYTES + _FORM_BYTES:
+        raise _too_large(_TOO_LARGE)
+
+    async def bounded() -> AsyncGenerator[bytes]:
+        size = 0
+        async for chunk in visit_of(request).chunks(on_disk=True):
+            if (size := size + len(chunk)) > MAX_FILE_BYTES + _FORM_BYTES:
+                raise _too_large(_TOO_LARGE)
+            yield chunk
+
+    try:
+        return await _FormParser(headers, bounded(), max_files=1, max_fields=16).parse()
+    except (MultiPartException, ValueError, LookupError):
+        raise invalid(None, "The body is not a valid form with one `file`.") from None
+    except OSError:
+        raise Refusal(503, "disk_full", "This server's disk is full.", retry_after_s=5) from None
+
+
+def _life_s(form: FormData) -> int:
+    anchor, seconds = form.get("expires_after[anchor]"), form.get("expires_after[seconds]")
+    if anchor is None and seconds is None:
+        return MAX_FILE_LIFE_S
+    is_number = isinstance(seconds, str) and seconds.isdecimal() and len(seconds) < 10
+    if anchor != "created_at" or not (
+        is_number and MIN_FILE_LIFE_S <= int(str(seconds)) <= MAX_FILE_LIFE_S
+    ):
+        span = f"{MIN_FILE_LIFE_S} to {MAX_FILE_LIFE_S} seconds"
+        message = f"`expires_after` needs the anchor `created_at`, and {span}."
+        raise invalid("expires_after", message)
+    return int(str(seconds))
+
+
+def _has_too_many_lines(file: IO[bytes]) -> bool:
+    try:
+        return any(itertools.islice(lines_of(file, 64 * 1024), MAX_ROWS, None))
+    except UnreadableText:
+        # That is for a batch's validation to report.
+        return False
+
+
+def _too_large(message: str) -> Refusal:
+    return Refusal(413, "file_too_large", f"{message} {_ADVICE}", param="file")

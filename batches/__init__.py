@@ -1,0 +1,1 @@
+"""A batch's way from its input file to its results."""

@@ -1,0 +1,247 @@
+"""Takes batches from their file to their results, with only a window of each one's rows queued."""
+
+import asyncio
+import heapq
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Protocol
+
+from ..broker.client import Member
+from ..core.backlog import Backlog
+from ..core.batch_fold import BatchState, Phase, row_cancellations
+from ..protocols.lazy_json import Writing
+from ..schemas import wire
+from ..schemas.errors import BrokerUnavailable, Refusal
+from ..store.files import FileStore
+from ..store.view import JobView
+from .files import BatchFiles, StoredRow
+
+logger = logging.getLogger("fairlane.feeder")
+
+_TICK_S = 0.25
+_RETRY_S = 1.0
+_MIN_WINDOW = 64
+
+# One feed takes at most this many rows, and stops at this many bytes of them.
+_FEED_ROWS = 256
+_FEED_BYTES = 4 * 1024 * 1024
+
+# Outcomes go to the file store when there are this many, or this often.
+_SEGMENT_ROWS = 500
+_SEGMENT_S = 60.0
+
+
+class Desk(Protocol):
+    """What the feeder needs of an API replica, for one model."""
+
+    backlog: Backlog
+
+    async def submit(self, batch: BatchState, rows: dict[int, StoredRow]) -> None:
+        """Writes an `accepted` or a `row_refused` for the row at each position, and folds them."""
+        ...
+
+    def succeeded(self, batch: BatchState, position: int) -> bool: ...
+
+    async def line(self, batch: BatchState, position: int) -> Writing:
+        """An uncollected row's line in the results."""
+        ...
+
+
+def window(batch: BatchState, active: list[BatchState], slots: int, cap: int) -> int:
+    """How many of a batch's rows may wait. Tenants share the cap, and then their batches do."""
+    by_tenant = Counter(each.spec.tenant for each in active if each.phase is Phase.IN_PROGRESS)
+    share = cap // max(1, len(by_tenant) * by_tenant[batch.spec.tenant])
+    return max(1, min(share, max(_MIN_WINDOW, 2 * slots)))
+
+
+class Feeder:
+    """Every API replica has one for each model. The fold makes it harmless if two take a batch."""
+
+    def __init__(
+        self,
+        member: Member,
+        model: str,
+        view: JobView,
+        files: FileStore,
+        desk: Desk,
+        max_body_bytes: int,
+    ) -> None:
+        self.member = member
+        self.model = model
+        self.view = view
+        self.files = files
+        self.desk = desk
+        self.max_body_bytes = max_body_bytes
+        # Validating takes a thread, and some memory for each row.
+        self.validating = asyncio.Semaphore(2)
+        self._feeds: dict[str, _Feed] = {}
+        self._changed = asyncio.Event()
+        view.batch_listener = self._on_change
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self._changed.clear()
+                for batch in self.view.batches.values():
+                    if batch.id not in self._feeds and self.is_ours(batch):
+                        self._feeds[batch.id] = _Feed(self, batch)
+                        tasks.create_task(self._see_through(batch))
+                await _wait(self._changed, 4 * _TICK_S)
+
+    def is_ours(self, batch: BatchState) -> bool:
+        return not self.files.is_wrong and self.member.roster.feeds(self.model, batch.id)
+
+    def _on_change(self, batch: BatchState) -> None:
+        feed = self._feeds.get(batch.id)
+        if feed or batch.phase is Phase.VALIDATING:
+            (feed.changed if feed else self._changed).set()
+
+    async def _see_through(self, batch: BatchState) -> None:
+        feed = self._feeds[batch.id]
+        while not batch.ended and self.is_ours(batch):
+            feed.changed.clear()
+            try:
+                self.member.require_connection()
+                if not await feed.step():
+                    await _wait(feed.changed, _TICK_S)
+            except (BrokerUnavailable, OSError, Refusal) as error:
+                if not (isinstance(error, BrokerUnavailable) or batch.ended):
+                    logger.error("batch %s is held up: %s", batch.id, error)
+                feed = self._feeds[batch.id] = _Feed(self, batch)
+                await asyncio.sleep(_RETRY_S)
+        if batch.ended:
+            with suppress(OSError):
+                await asyncio.to_thread(feed.files.delete)
+        del self._feeds[batch.id]
+
+
+class _Feed:
+    """One batch. Each step decides from the fold alone, so a crash loses nothing."""
+
+    def __init__(self, feeder: Feeder, batch: BatchState) -> None:
+        self.changed = asyncio.Event()
+        self.files = BatchFiles(feeder.files, batch)
+        self._feeder = feeder
+        self._batch = batch
+        self._unread: Iterator[StoredRow] | None = None
+        # Rows that were read and are perhaps not yet fed, and the position of the first.
+        self._rows: deque[StoredRow] = deque()
+        self._position = 0
+        self._collected_at = time.monotonic()
+
+    async def step(self) -> bool:
+        """False if there is nothing to do for now."""
+        try:
+            return await self._step()
+        except FileNotFoundError:
+            # Another replica may have finished the batch and tidied up.
+            await self._feeder.member.catch_up()
+            message = "A file that this batch needs has expired, was deleted, or was lost."
+            error = wire.LineError("file_not_found", message)
+            failed = wire.BatchFailed(self._batch.id, (error,))
+            await self._publish(*row_cancellations(self._batch), failed)
+            return True
+
+    async def _step(self) -> bool:
+        feeder, batch = self._feeder, self._batch
+        is_open = batch.phase in (Phase.VALIDATING, Phase.IN_PROGRESS)
+        is_late = feeder.member.now() > batch.expires_at + _TICK_S
+        if is_open and is_late and not 0 < batch.total == batch.completed:
+            await self._publish(wire.BatchExpired(batch.id))
+        elif batch.phase is Phase.VALIDATING:
+            async with feeder.validating:
+                verdict = await asyncio.to_thread(self.files.validate, feeder.max_body_bytes)
+            await self._publish(verdict)
+        elif batch.stop and batch.open:
+            await self._publish(*row_cancellations(batch))
+        elif batch.is_collected:
+            await asyncio.to_thread(self.files.publish_results)
+            await self._publish(wire.BatchFinished(batch.id))
+        elif self._should_collect():
+            await self._collect()
+        elif count := self._room():
+            await (self._feed_again(count) if batch.again else self._feed(count))
+        else:
+            return False
+        return True
+
+    def _room(self) -> int:
+        feeder, batch = self._feeder, self._batch
+        position = min(batch.again, default=batch.fed)
+        if not batch.takes_row(position, feeder.member.now()) or not feeder.view.is_writable:
+            return 0
+        slots = sum(each.slots for each in feeder.member.roster.workers(feeder.model).values())
+        cap = feeder.member.policy.queue.max_batch_rows
+        most = window(batch, list(feeder.view.batches.values()), slots, cap)
+        waiting = len(feeder.desk.backlog.rows.get(batch.id, ()))
+        # Topping up in large steps costs every reader fewer records.
+        return min(most - waiting, _FEED_ROWS) if waiting <= most * 3 // 4 else 0
+
+    async def _feed(self, count: int) -> None:
+        start = self._batch.fed
+        while self._rows and self._position < start:
+            self._rows.popleft()
+            self._position += 1
+        if self._unread is None or self._position < start:
+            self._unread, self._position = self.files.rows(start), start
+        if not self._rows:
+            self._rows.extend(await asyncio.to_thread(_some, self._unread))
+        rows = dict(enumerate(islice(self._rows, count), start))
+        await self._feeder.desk.submit(self._batch, rows)
+
+    async def _feed_again(self, count: int) -> None:
+        wanted = heapq.nsmallest(count, self._batch.again)
+        span = zip(range(wanted[0], wanted[-1] + 1), self.files.rows(wanted[0]), strict=False)
+        rows = await asyncio.to_thread(_some, (row for at, row in span if at in wanted))
+        await self._feeder.desk.submit(self._batch, dict(zip(wanted, rows, strict=False)))
+
+    def _should_collect(self) -> bool:
+        batch = self._batch
+        is_last = not (batch.open or batch.again) and (batch.stop or batch.fed == batch.total)
+        is_due = time.monotonic() - self._collected_at > _SEGMENT_S
+        return len(batch.uncollected) >= (1 if is_last or is_due else _SEGMENT_ROWS)
+
+    async def _collect(self) -> None:
+        batch, desk = self._batch, self._feeder.desk
+        number, positions = len(batch.segments), []
+        lines: dict[bool, list[Writing]] = {True: [], False: []}
+        size = 0
+        for position in list(islice(batch.uncollected, 2 * _SEGMENT_ROWS)):
+            if size > _FEED_BYTES or position not in batch.uncollected:
+                break
+            succeeded, line = desk.succeeded(batch, position), await desk.line(batch, position)
+            lines[succeeded].append(line)
+            positions.append(position)
+            size += len(line.text) + 8 * line.values
+            await asyncio.sleep(0)
+
+        def put(writings: list[Writing]) -> str | None:
+            chunks = chain.from_iterable(each.chunks() for each in writings)
+            return self.files.put_lines(chunks) if writings else None
+
+        segment = await asyncio.to_thread(lambda: wire.Segment(put(lines[True]), put(lines[False])))
+        await self._publish(wire.BatchCollected(batch.id, number, tuple(positions), segment))
+        self._collected_at = time.monotonic()
+
+    async def _publish(self, *events: wire.Event) -> None:
+        await self._feeder.member.publish(self._feeder.model, list(events))
+
+
+def _some(rows: Iterator[StoredRow]) -> list[StoredRow]:
+    taken, size = [], 0
+    for row in rows:
+        taken.append(row)
+        size += len(row.body)
+        if len(taken) == _FEED_ROWS or size > _FEED_BYTES:
+            break
+    return taken
+
+
+async def _wait(event: asyncio.Event, timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()

@@ -1,0 +1,164 @@
+"""A batch's working files, and the results that are made from them. Every method blocks."""
+
+import itertools
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple
+
+import msgspec
+
+from ..core.batch_fold import MAX_ROWS, BatchState, Phase, row_id
+from ..schemas import wire
+from ..store.files import FileStore, batch_folder
+from ..store.uploads import Uploads, file_id
+from .input import Row, read_rows
+
+_MAX_ERRORS = 100
+
+# Rows whose prompts agree in this many bytes are fed one after another.
+_PREFIX_BYTES = (64, 256, 1024, 4096)
+
+
+class StoredRow(msgspec.Struct, array_like=True, gc=False):
+    custom_id: str
+    # `null` for one that is too large.
+    body: msgspec.Raw
+
+
+class _Prompt(msgspec.Struct, gc=False):
+    tools: msgspec.Raw = msgspec.Raw()
+    instructions: msgspec.Raw = msgspec.Raw()
+    messages: msgspec.Raw = msgspec.Raw()
+    input: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+
+
+class _Named(msgspec.Struct, gc=False):
+    custom_id: str
+
+
+class _Place(NamedTuple):
+    groups: tuple[int, ...]
+    offset: int
+    length: int
+
+
+def result_line(batch_id: str, position: int, custom_id: str, **outcome: Any) -> dict[str, Any]:
+    """`outcome` is a `response` or an `error`."""
+    line_id = row_id(batch_id, position).replace("job_", "batch_req_")
+    return {"id": line_id, "custom_id": custom_id, "response": None, "error": None} | outcome
+
+
+def stop_error(stop: str) -> dict[str, str]:
+    what = "was cancelled" if stop == "cancelled" else "ran out of time"
+    return {"code": f"batch_{stop}", "message": f"The batch {what} before this request had ended."}
+
+
+def result_file_id(batch: BatchState, kind: str) -> str:
+    return file_id(batch.created_at, f"{batch.id} {kind}")
+
+
+def published_file_id(batch: BatchState, kind: str) -> str | None:
+    """None unless the batch has ended with such a file."""
+    count = batch.completed if kind == "output" else batch.failed
+    has_file = batch.ended and batch.phase is not Phase.FAILED and count
+    return result_file_id(batch, kind) if has_file else None
+
+
+class BatchFiles:
+    def __init__(self, files: FileStore, batch: BatchState) -> None:
+        self._files = files
+        self._uploads = Uploads(files)
+        self._batch = batch
+        self._folder = batch_folder(batch.id, batch.created_at)
+
+    def validate(self, max_body_bytes: int) -> wire.BatchValidated | wire.BatchFailed:
+        """Checks every line, and stores the rows in the order in which they are to be fed."""
+        spec = self._batch.spec
+        only = None
+        if spec.only_file_id:
+            lines = self._files.lines(Uploads.content(spec.tenant, spec.only_file_id))
+            only = {msgspec.json.decode(line, type=_Named).custom_id for line in lines}
+        with tempfile.TemporaryFile() as upload, tempfile.TemporaryFile() as spool:
+            upload.writelines(self._files.chunks(Uploads.content(spec.tenant, spec.input_file_id)))
+            upload.seek(0)
+            places, errors = _spooled(read_rows(upload, [spec.url], max_body_bytes), only, spool)
+            if errors:
+                return wire.BatchFailed(spec.id, tuple(errors))
+            name = f"{self._folder}/rows-{uuid.uuid4().hex}"
+            self._files.write(name, (_read_at(spool, place) for place in sorted(places)))
+        return wire.BatchValidated(spec.id, name, len(places))
+
+    def rows(self, start: int) -> Iterator[StoredRow]:
+        assert self._batch.rows_file is not None
+        for line in itertools.islice(self._files.lines(self._batch.rows_file), start, None):
+            yield msgspec.json.decode(line, type=StoredRow)
+
+    def put_lines(self, chunks: Iterable[bytes]) -> str:
+        name = f"{self._folder}/results-{uuid.uuid4().hex}"
+        self._files.write(name, chunks)
+        return name
+
+    def collected(self, segments: list[wire.Segment], kind: str) -> Iterator[bytes]:
+        """`kind` is `output` or `errors`."""
+        for name in filter(None, (getattr(segment, kind) for segment in segments)):
+            yield from self._files.chunks(name)
+
+    def publish_results(self) -> None:
+        """Whoever does this writes the same files under the same ids."""
+        batch, spec = self._batch, self._batch.spec
+        segments, fed = list(batch.segments), batch.fed
+        if batch.ended:
+            return
+        for kind, count in (("output", batch.completed), ("errors", batch.total - batch.completed)):
+            if count:
+                unrun = self._unrun(fed) if kind == "errors" and fed < batch.total else ()
+                chunks = itertools.chain(self.collected(segments, kind), unrun)
+                names = (f"{batch.id}_{kind}.jsonl", "batch_output", spec.output_life_s)
+                self._uploads.put(spec.tenant, result_file_id(batch, kind), chunks, *names)
+
+    def delete(self) -> None:
+        self._files.delete(self._folder)
+
+    def _unrun(self, start: int) -> Iterator[bytes]:
+        error = stop_error(str(self._batch.stop))
+        for position, row in enumerate(self.rows(start), start):
+            line = result_line(self._batch.id, position, row.custom_id, error=error)
+            yield msgspec.json.encode(line) + b"\n"
+
+
+def _spooled(
+    rows: Iterable[Row | wire.LineError], only: set[str] | None, spool: IO[bytes]
+) -> tuple[list[_Place], list[wire.LineError]]:
+    places: list[_Place] = []
+    errors: list[wire.LineError] = []
+    # For each beginning of a prompt, the first row that has it.
+    first_with: dict[int, int] = {}
+    for row in rows:
+        if len(places) == MAX_ROWS:
+            message = f"The file has more than the limit of {MAX_ROWS} requests."
+            return [], [wire.LineError("too_many_tasks", message, None, row.line)]
+        if isinstance(row, wire.LineError):
+            errors.append(row)
+            if len(errors) == _MAX_ERRORS:
+                break
+        elif only is None or row.custom_id in only:
+            body = row.body or b"null"
+            start = _prompt_start(row.body) if row.body else b""
+            groups = (first_with.setdefault(hash(start[:n]), len(places)) for n in _PREFIX_BYTES)
+            line = msgspec.json.encode(StoredRow(row.custom_id, msgspec.Raw(body))) + b"\n"
+            places.append(_Place(tuple(groups), spool.tell(), spool.write(line)))
+    if not (places or errors):
+        errors.append(wire.LineError("empty_file", "The file has no requests."))
+    return places, errors
+
+
+def _prompt_start(body: bytes) -> bytes:
+    parts = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
+    return b"".join(memoryview(part)[: _PREFIX_BYTES[-1]] for part in parts)
+
+
+def _read_at(spool: IO[bytes], place: _Place) -> bytes:
+    spool.seek(place.offset)
+    return spool.read(place.length)

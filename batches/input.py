@@ -1,0 +1,105 @@
+"""Reads a file of requests in the format of OpenAI's Batch API."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import IO, Any, NamedTuple
+
+import msgspec
+
+from ..schemas.wire import LineError
+from ..store.text_files import UnreadableText, open_text
+
+MAX_CUSTOM_ID = 512
+
+# Beside its body, a line has room for this many characters.
+_ENVELOPE_CHARS = 8192
+_CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.){1,3072}")')
+
+
+class Row(NamedTuple):
+    line: int
+    custom_id: str
+    url: str
+    # None if it is above the limit. That fails the row alone.
+    body: bytes | None
+
+
+class _Line(msgspec.Struct, gc=False):
+    custom_id: Any = None
+    method: Any = "POST"
+    url: Any = None
+    body: msgspec.Raw = msgspec.Raw()
+
+
+_decode = msgspec.json.Decoder(_Line).decode
+
+
+def lines_of(file: IO[bytes], max_chars: int) -> Iterator[tuple[int, str, bool]]:
+    """Each line that is not blank: its number, its text, and whether that is only its two ends."""
+    text, number = open_text(file), 0
+    try:
+        while line := text.readline(max_chars):
+            number += 1
+            if is_cut := len(line) == max_chars and not line.endswith("\n"):
+                head, tail = line[:_ENVELOPE_CHARS], ""
+                while not tail.endswith("\n") and (more := text.readline(max_chars)):
+                    tail = (tail or line)[-_ENVELOPE_CHARS:] + more
+                line = head + tail[-_ENVELOPE_CHARS:]
+            # Files that were joined end to end have a byte order mark in the middle.
+            if line := line.strip().removeprefix("\ufeff"):
+                yield number, line, is_cut
+    finally:
+        if not file.closed:
+            text.detach()
+
+
+def read_rows(
+    file: IO[bytes], urls: Collection[str], max_body_bytes: int
+) -> Iterator[Row | LineError]:
+    first_use: dict[str, int] = {}
+    try:
+        for number, text, is_cut in lines_of(file, max_body_bytes + _ENVELOPE_CHARS):
+            row = _oversized(number, text, urls) if is_cut else _row(number, text, urls)
+            if isinstance(row, Row):
+                if (first := first_use.setdefault(row.custom_id, number)) != number:
+                    message = f"Line {number} has the same `custom_id` as line {first}."
+                    row = LineError("duplicate_custom_id", message, "custom_id", number)
+                elif row.body and len(row.body) > max_body_bytes:
+                    row = row._replace(body=None)
+            yield row
+    except UnreadableText as error:
+        yield LineError("invalid_encoding", str(error), None, error.line)
+
+
+def _row(number: int, text: str, urls: Collection[str]) -> Row | LineError:
+    def fault(code: str, param: str | None, problem: str) -> LineError:
+        return LineError(code, f"Line {number} {problem}.", param, number)
+
+    try:
+        line = _decode(text)
+    except (msgspec.ValidationError, RecursionError):
+        return fault("invalid_json_line", None, "is not a JSON object that can be read")
+    except msgspec.DecodeError as error:
+        reason = str(error).removeprefix("JSON is malformed: ")
+        return fault("invalid_json_line", None, f"is not one whole JSON object: {reason}")
+    if not (isinstance(line.custom_id, str) and 0 < len(line.custom_id) <= MAX_CUSTOM_ID):
+        problem = f"needs a `custom_id`: a string of 1 to {MAX_CUSTOM_ID} characters"
+        return fault("missing_required_parameter", "custom_id", problem)
+    if not (isinstance(line.method, str) and line.method.upper() == "POST"):
+        return fault("invalid_method", "method", "has a `method` other than POST")
+    if not isinstance(line.url, str) or line.url not in urls:
+        return fault("invalid_url", "url", f"needs the `url` {' or '.join(urls)}")
+    if not (body := bytes(line.body)).startswith(b"{"):
+        return fault("missing_required_parameter", "body", "needs a `body` that is an object")
+    return Row(number, line.custom_id, line.url, body)
+
+
+def _oversized(number: int, ends: str, urls: Collection[str]) -> Row | LineError:
+    url = next((each for each in urls if each in ends), next(iter(urls)))
+    if found := _CUSTOM_ID.search(ends):
+        row = _row(number, f'{{"custom_id": {found[1]}, "url": "{url}", "body": {{}}}}', urls)
+        return row._replace(body=None) if isinstance(row, Row) else row
+    message = (
+        f"Line {number} is above the limit on a request's size, and no `custom_id` is in sight."
+    )
+    return LineError("line_too_long", message, None, number)

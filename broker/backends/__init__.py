@@ -1,0 +1,1 @@
+"""The implementations of `Log`: Apache Kafka, and one SQLite file."""

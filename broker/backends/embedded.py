@@ -1,0 +1,252 @@
+"""The log in one SQLite file, for any number of processes on one machine."""
+
+import fcntl
+import queue
+import sqlite3
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...schemas.errors import BrokerUnavailable, FatalError, first_line
+from ..log import READ_AHEAD_BYTES, WRITE_TIMEOUT_S, Extent, Position, Record, Topic
+from .doorbell import Doorbell, ring
+from .writes import PendingWrites
+
+FORMAT_VERSION = 1
+_POLL_BYTES = 1024 * 1024
+_TRIM_EVERY_S = 60.0
+_TRIM_RECORDS = 20_000
+
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS topics (
+    name TEXT PRIMARY KEY, id TEXT NOT NULL, retention_s REAL,
+    next_offset INTEGER NOT NULL DEFAULT 0, last_at REAL NOT NULL DEFAULT 0);
+CREATE TABLE IF NOT EXISTS records (
+    topic TEXT NOT NULL, position INTEGER NOT NULL, at REAL NOT NULL, key BLOB,
+    value BLOB NOT NULL, PRIMARY KEY (topic, position));
+CREATE TABLE IF NOT EXISTS commits (
+    name TEXT NOT NULL, topic TEXT NOT NULL, position INTEGER NOT NULL, PRIMARY KEY (name, topic));
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+
+
+class _Write(NamedTuple):
+    topic: str
+    key: bytes | None
+    value: bytes
+    future: Future[Position]
+
+
+class EmbeddedLog:
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "log.sqlite"
+        self._bells = folder / "log.readers"
+        try:
+            self._bells.mkdir(parents=True, exist_ok=True)
+            self._set_up(folder / "log.lock")
+            self._db = _connect(self._path)
+        except (sqlite3.Error, OSError) as error:
+            raise FatalError(f"cannot open the log {self._path}: {first_line(error)}") from error
+        self._lock = threading.Lock()
+        self._pending = PendingWrites()
+        self._writes: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
+        self._writer = threading.Thread(target=self._write_loop, name="log-write", daemon=True)
+        self._writer.start()
+
+    def ensure(self, topics: Sequence[Topic]) -> None:
+        with self._shared() as db, _transaction(db):
+            db.executemany(
+                "INSERT OR IGNORE INTO topics (name, id, retention_s) VALUES (?, ?, ?)",
+                [(topic.name, uuid.uuid4().hex, topic.retention_s) for topic in topics],
+            )
+
+    def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
+        future = self._pending.open(len(value))
+        if not future.done():
+            self._writes.put(_Write(topic, key, value, future))
+        return future
+
+    def reader(self, offsets: dict[str, int]) -> "_EmbeddedReader":
+        with _translated():
+            return _EmbeddedReader(_connect(self._path), Doorbell(self._bells), offsets)
+
+    def read_at(self, topic: str, offset: int) -> list[Record]:
+        with self._shared() as db:
+            records = _read(db, topic, offset, READ_AHEAD_BYTES)
+        return records if records and records[0].offset == offset else []
+
+    def extent(self, topic: str) -> Extent:
+        with self._shared() as db:
+            row = db.execute(
+                "SELECT id, coalesce((SELECT min(position) FROM records WHERE topic = ?1),"
+                " next_offset), next_offset FROM topics WHERE name = ?1",
+                (topic,),
+            ).fetchone()
+        return Extent(*row)
+
+    def end(self, topic: str) -> int:
+        return self.extent(topic).end
+
+    def record_limits(self, topics: Sequence[str]) -> dict[str, int]:
+        return {}
+
+    def topic_ids(self, topics: Sequence[str]) -> dict[str, str]:
+        with self._shared() as db:
+            rows = db.execute("SELECT name, id FROM topics").fetchall()
+        return {name: topic_id for name, topic_id in rows if name in topics}
+
+    def commit(self, group: str, offsets: dict[str, int]) -> None:
+        with self._shared() as db, _transaction(db):
+            rows = [(group, topic, offset) for topic, offset in offsets.items()]
+            db.executemany("INSERT OR REPLACE INTO commits VALUES (?, ?, ?)", rows)
+
+    def committed(self, group: str) -> dict[str, int]:
+        with self._shared() as db:
+            return dict(db.execute("SELECT topic, position FROM commits WHERE name = ?", (group,)))
+
+    def trim(self, now: float) -> None:
+        """Delete the oldest records that are past their topic's retention."""
+        with self._shared() as db, _transaction(db):
+            topics = "SELECT name, retention_s FROM topics WHERE retention_s IS NOT NULL"
+            for topic, retention_s in db.execute(topics).fetchall():
+                # Stamps never fall, so one look at the oldest record settles most calls.
+                oldest = _read(db, topic, 0, 0)
+                if oldest and oldest[0].at < now - retention_s:
+                    db.execute(
+                        "DELETE FROM records WHERE topic = ? AND position < ? AND at < ?",
+                        (topic, oldest[0].offset + _TRIM_RECORDS, now - retention_s),
+                    )
+
+    def close(self) -> None:
+        self._writes.put(None)
+        self._writer.join()
+        with self._lock:
+            self._db.close()
+
+    def _set_up(self, lock_path: Path) -> None:
+        # SQLite does not wait for its turn to switch to WAL, so processes take turns here.
+        with lock_path.open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with closing(_connect(self._path)) as db:
+                (version,) = db.execute("PRAGMA user_version").fetchone()
+                if version > FORMAT_VERSION:
+                    raise FatalError(f"{self._path} was written by a newer release of Fairlane")
+                if version == 0:
+                    db.execute("PRAGMA journal_mode = WAL")
+                    db.executescript(_SCHEMA)
+
+    @contextmanager
+    def _shared(self) -> Iterator[sqlite3.Connection]:
+        with self._lock, _translated():
+            yield self._db
+
+    def _write_loop(self) -> None:
+        trimmed_at = time.monotonic()
+        with closing(_connect(self._path)) as db:
+            while True:
+                # Whatever gathered during the last fsync shares the next one.
+                batch = [self._writes.get()]
+                batch += [self._writes.get() for _ in range(self._writes.qsize())]
+                self._write(db, [write for write in batch if write is not None])
+                if None in batch:
+                    return
+                if time.monotonic() - trimmed_at > _TRIM_EVERY_S:
+                    trimmed_at = time.monotonic()
+                    with suppress(BrokerUnavailable):
+                        self.trim(time.time())
+
+    def _write(self, db: sqlite3.Connection, writes: list[_Write]) -> None:
+        try:
+            with _translated(), _transaction(db):
+                positions = [_insert(db, write) for write in writes]
+        except BrokerUnavailable as error:
+            for write in writes:
+                write.future.set_exception(error)
+            return
+        ring(self._bells)
+        for write, position in zip(writes, positions, strict=True):
+            write.future.set_result(position)
+
+
+class _EmbeddedReader:
+    def __init__(self, db: sqlite3.Connection, bell: Doorbell, offsets: dict[str, int]) -> None:
+        self._db = db
+        self._bell = bell
+        self._offsets = dict(offsets)
+
+    def poll(self, timeout_s: float) -> list[Record]:
+        deadline = time.monotonic() + timeout_s
+        while True:
+            with _translated():
+                records = [
+                    record
+                    for topic, offset in self._offsets.items()
+                    for record in _read(self._db, topic, offset, _POLL_BYTES)
+                ]
+            self._offsets.update((record.topic, record.offset + 1) for record in records)
+            remaining_s = deadline - time.monotonic()
+            if records or remaining_s <= 0:
+                return records
+            self._bell.wait(remaining_s)
+
+    def close(self) -> None:
+        self._bell.close()
+        self._db.close()
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise BrokerUnavailable(first_line(error)) from error
+
+
+@contextmanager
+def _transaction(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        yield
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    db = sqlite3.connect(path, WRITE_TIMEOUT_S, isolation_level=None, check_same_thread=False)
+    db.execute("PRAGMA synchronous = FULL")
+    return db
+
+
+def _insert(db: sqlite3.Connection, write: _Write) -> Position:
+    row = db.execute(
+        "SELECT next_offset, max(last_at, ?), retention_s FROM topics WHERE name = ?",
+        (time.time(), write.topic),
+    ).fetchone()
+    assert row is not None, f"{write.topic} was not ensured"
+    offset, at, retention_s = row
+    if retention_s is None:
+        db.execute("DELETE FROM records WHERE topic = ? AND key = ?", (write.topic, write.key))
+    db.execute(
+        "INSERT INTO records VALUES (?, ?, ?, ?, ?)",
+        (write.topic, offset, at, write.key, write.value),
+    )
+    db.execute(
+        "UPDATE topics SET next_offset = ?, last_at = ? WHERE name = ?",
+        (offset + 1, at, write.topic),
+    )
+    return Position(offset, at)
+
+
+def _read(db: sqlite3.Connection, topic: str, offset: int, max_bytes: int) -> list[Record]:
+    records: list[Record] = []
+    query = "SELECT * FROM records WHERE topic = ? AND position >= ? ORDER BY position"
+    with closing(db.execute(query, (topic, offset))) as rows:
+        for row in rows:
+            records.append(Record(*row))
+            max_bytes -= len(records[-1].value)
+            if max_bytes <= 0:
+                break
+    return records

@@ -1,0 +1,200 @@
+"""One attempt at a job: tokens in from the engine, events out for the log."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tokenizers import Tokenizer
+
+from ..core.dispatch.room import Holding
+from ..engine.interface import Limits, Request, Scored, SequenceId, Token
+from ..schemas import wire
+from ..telemetry.traces import AttemptTrace
+from ..text.detokenizer import TextStream
+
+# Output that nobody watches is published this often, which bounds the work that a crash repeats.
+_CHECKPOINT_S = 2.0
+
+# Withheld output is cut into events of this many tokens, so that each fits a record.
+_PIECE_TOKENS = 2048
+
+
+@dataclass(slots=True)
+class _Choice:
+    stream: TextStream
+    # How many tokens have been handed over for publishing.
+    position: int
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    closed: bool = False
+    cached_tokens: int = 0
+    began_at: float | None = None
+    scores: bytearray = field(default_factory=bytearray)
+    prompt_scores: bytearray = field(default_factory=bytearray)
+    # Its events so far, if none is to be published before its last.
+    withheld: list[wire.Event] | None = None
+
+
+class Run:
+    def __init__(self, holding: Holding, worker: str) -> None:
+        self.job = holding.job
+        self.attempt = holding.attempt
+        self.trace = AttemptTrace(holding.job, worker)
+        self._holding = holding
+        self._author = (holding.job.id, holding.attempt, worker)
+        self._choices: list[_Choice] = []
+        self._new_stream: Callable[[int], TextStream] | None = None
+        self._published_at = holding.progressed_at
+        self._has_published = False
+        self._outputs: list[wire.Event] = []
+        self._last_word: wire.Event | None = None
+        # Nobody watches a batch's row, or a job whose client waits for the whole reply.
+        watched = self.job.spec.stream or not (self.job.spec.waiter or self.job.spec.row)
+        # After a crash, output is the proof that this job was not the cause.
+        self._watched = watched or self.job.crashes > 0
+        self.on_trial = self.job.is_suspect
+        self.closed = False
+        # Of log probabilities that were published in records, not files.
+        self.inline_bytes = 0
+
+    def begin(self, ticket: wire.Ticket, tokenizer: Tokenizer, limits: Limits) -> list[Request]:
+        """Rebuild each choice from the output so far, and say what is left for the engine."""
+        job, requests = self.job, []
+        self._new_stream = lambda n: TextStream(
+            tokenizer, ticket.prompts[n // ticket.n], ticket.sampling
+        )
+        for index, folded in enumerate(job.choices):
+            prompt = ticket.prompts[index // ticket.n]
+            stream = self._new_stream(index)
+            choice = _Choice(stream, len(folded.token_ids), closed=bool(folded.finish_reason))
+            self._choices.append(choice)
+            if choice.closed:
+                continue
+            for token_id in folded.token_ids:
+                stream.push(token_id)
+            if len(prompt) + choice.position >= limits.max_model_len:
+                choice.text = stream.flush("length")
+                continue
+            requests.append(
+                Request(
+                    id=SequenceId(job.id, self.attempt, index),
+                    prompt=prompt,
+                    sampling=ticket.sampling,
+                    standing=self._holding.standing,
+                    arrived_at=job.turn,
+                    watched=job.spec.stream,
+                    generated=list(folded.token_ids),
+                    on_trial=self.on_trial,
+                    draw=index % ticket.n if ticket.sampling.seed_is_given else index,
+                    cache_salt=ticket.cache_salt,
+                    constraint=ticket.constraint,
+                    chat=ticket.chat,
+                    traceparent=self.trace.parent,
+                )
+            )
+            if limits.is_upstream and not requests[-1].upstream_can_resume:
+                self._holding.is_pinned = True
+                choice.withheld = [] if requests[-1].is_withheld else None
+        return requests
+
+    def restart(self, index: int) -> None:
+        """Forget a withheld choice's output."""
+        assert self._new_stream is not None
+        if not self._choices[index].stream.finish_reason:
+            self._choices[index] = _Choice(self._new_stream(index), 0, withheld=[])
+
+    @property
+    def sequence_ids(self) -> list[SequenceId]:
+        return [SequenceId(self.job.id, self.attempt, n) for n in range(len(self._choices))]
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.closed or choice.stream.finish_reason for choice in self._choices)
+
+    def found_cached(self, choice: int, tokens: int) -> None:
+        self._choices[choice].cached_tokens += tokens
+
+    def score(self, scored: Scored) -> None:
+        """Call before `take` for the token that was scored."""
+        choice = self._choices[scored.id.choice]
+        if not choice.stream.finish_reason:
+            (choice.prompt_scores if scored.of_prompt else choice.scores).extend(scored.data)
+
+    def take(self, token: Token, now: float) -> bool:
+        """Returns whether the choice is over. After a stop string the engine does not know that."""
+        choice = self._choices[token.id.choice]
+        if not choice.stream.finish_reason:
+            if not (choice.position or choice.token_ids):
+                choice.began_at = now
+            self.trace.note_token()
+            choice.token_ids.append(token.token_id)
+            choice.scores += token.scores
+            choice.text += choice.stream.push(token.token_id, token.finish_reason)
+            # Clients of a stream expect a chunk for each token.
+            if self.job.spec.stream or len(choice.token_ids) >= _PIECE_TOKENS:
+                self._seal(token.id.choice)
+        return choice.stream.finish_reason is not None
+
+    def end(self, index: int, reason: wire.FinishReason) -> None:
+        choice = self._choices[index]
+        if not choice.stream.finish_reason:
+            choice.text += choice.stream.flush(reason)
+
+    def fail(self, code: str, message: str) -> None:
+        self._last_word = self.failure(code, message)
+
+    def failure(self, code: str, message: str) -> wire.Event:
+        return wire.Failed(*self._author, code, message)
+
+    def release(self, crashed: bool = False) -> None:
+        if not (self.finished or self._last_word):
+            self._last_word = wire.Released(*self._author, crashed)
+
+    def is_due(self, now: float) -> bool:
+        return self._watched or self.is_pressing or now - self._published_at >= _CHECKPOINT_S
+
+    @property
+    def is_pressing(self) -> bool:
+        """A first token or an ending, which should not wait to share a record."""
+        first = self._watched and not self._has_published
+        return first or self.finished or self._last_word is not None
+
+    def drain(self, now: float) -> list[wire.Event]:
+        """The events that have not been handed over yet."""
+        if self.closed:
+            return []
+        self._published_at, self._has_published = now, True
+        for index, choice in enumerate(self._choices):
+            if choice.withheld is None or choice.stream.finish_reason:
+                self._seal(index)
+        events, self._outputs = self._outputs, []
+        if self._last_word is None and self.finished:
+            self._last_word = wire.Completed(*self._author, [c.position for c in self._choices])
+        if self._last_word is not None:
+            self.closed = True
+            events.append(self._last_word)
+        return events
+
+    def _seal(self, index: int) -> None:
+        choice = self._choices[index]
+        stream = choice.stream
+        if not choice.closed and (choice.token_ids or stream.finish_reason):
+            content = (choice.token_ids, choice.text, stream.finish_reason, stream.stop_reason)
+            scores = (_emptied(choice.scores), _emptied(choice.prompt_scores))
+            start = (choice.cached_tokens, choice.began_at)
+            (self._outputs if choice.withheld is None else choice.withheld).append(
+                wire.Output(*self._author, index, choice.position, *content, *scores, *start)
+            )
+            choice.position += len(choice.token_ids)
+            choice.token_ids, choice.text, choice.cached_tokens, choice.began_at = [], "", 0, None
+            choice.closed = stream.finish_reason is not None
+            if choice.closed and choice.withheld:
+                self._outputs += choice.withheld
+                choice.withheld = None
+
+
+def _emptied(rows: bytearray) -> wire.Scores | None:
+    if not rows:
+        return None
+    scores = wire.Scores(bytes(rows))
+    rows.clear()
+    return scores

@@ -1,0 +1,154 @@
+"""Whether a job may join one model's queue: quota, backpressure, shedding and caps."""
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+from ..schemas import wire
+from ..schemas.errors import Refusal
+from ..schemas.lanes import Lane
+from ..schemas.policy import Policy
+from .backlog import Backlog
+from .fold import JobState
+from .meters import Meter
+
+# OpenAI's clients give up on a longer hint.
+MAX_RETRY_AFTER_S = 120.0
+_STALLED_RETRY_AFTER_S = 30.0
+
+# While it is throttled, a lane may save up this many admissions.
+_MAX_PASSES = 16
+
+
+class Seat(NamedTuple):
+    """A place in the queue, held from the decision until the job's `accepted` is folded."""
+
+    lane: Lane
+    tenant: str
+    tokens: int
+    # The job that is shed to make the place.
+    displaces: JobState | None
+
+
+class Admission:
+    """Pure. Seats count as queued, which makes the limits exact on one replica."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._seats: dict[str, Seat] = {}
+        # For each seat, the job that is shed once that seat's job is known to be accepted.
+        self._doomed: dict[str, JobState] = {}
+        self._passes: Counter[Lane] = Counter()
+        self.drain = {lane: Meter() for lane in Lane}
+
+    def observe(self, job: JobState, event: wire.Event | None, policy: Policy) -> None:
+        lane, limits = job.spec.lane, policy.queue
+        if isinstance(event, wire.Accepted):
+            self._seats.pop(job.id, None)
+        elif isinstance(event, wire.Started) and job.attempt == 1:
+            self.drain[lane].add(job.started_at or 0.0, 0)
+            if self._backlog.lane_depth.total() >= _level(limits.throttle_at, limits.capacity):
+                self._passes[lane] = min(self._passes[lane] + 1, _MAX_PASSES)
+            else:
+                self._passes.clear()
+        elif job.finished_at is not None and job.attempt:
+            self.drain[lane].add(job.finished_at, 1)
+
+    def admit(
+        self, job_id: str, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
+    ) -> Seat:
+        """Raises `Refusal`. The caller must `vacate` once it has written the job, or has not."""
+        seat, takes_pass = self._decide(lane, tenant, tokens, policy, now)
+        self._passes[lane] -= takes_pass
+        self._seats[job_id] = seat
+        if seat.displaces:
+            self._doomed[job_id] = seat.displaces
+        return seat
+
+    def check(self, lane: Lane, tenant: str, policy: Policy, now: float) -> None:
+        """Raises `Refusal` if a job of any size would be refused."""
+        self._decide(lane, tenant, 0, policy, now)
+
+    def _decide(
+        self, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
+    ) -> tuple[Seat, bool]:
+        limits, seats = policy.queue, self._seats.values()
+        self._doomed = {key: job for key, job in self._doomed.items() if job.id in self._backlog}
+        doomed = self._doomed.values()
+        depths = self._backlog.lane_depth + Counter(seat.lane for seat in seats)
+        depths -= Counter(job.spec.lane for job in doomed)
+        depth = depths.total()
+        urgent = lane is Lane.INTERACTIVE
+
+        cap = policy.tenants[tenant].max_queued if tenant in policy.tenants else None
+        mine = self._backlog.tenant_depth[tenant] + sum(seat.tenant == tenant for seat in seats)
+        if cap is not None and mine >= cap:
+            message = f"This tenant has {mine} jobs waiting, and may have {cap}."
+            raise self._refusal(429, "tenant_cap", message, mine - cap + 1, now, lane)
+
+        queued_tokens = self._backlog.prompt_tokens + sum(seat.tokens for seat in seats)
+        token_cap = int(limits.max_queued_tokens * (1 if urgent else limits.refuse_at))
+        if depth and queued_tokens + tokens > token_cap:
+            message = f"The queue holds {queued_tokens} prompt tokens, and may hold {token_cap}."
+            jobs = (queued_tokens + tokens - token_cap) * depth / max(1, queued_tokens)
+            raise self._refusal(503, "queued_tokens", message, jobs, now)
+
+        victim, takes_pass = None, False
+        fullness = f"{depth} of {limits.capacity} places in the queue are taken"
+        if depth >= limits.capacity:
+            victim = self._victim({job.id for job in doomed}) if urgent else None
+            if victim is None:
+                excess = depth - limits.capacity + 1
+                raise self._refusal(503, "capacity", f"{fullness}.", excess, now)
+        elif not urgent and depths[lane] >= _level(limits.reserve, limits.capacity):
+            excess = depth - _level(limits.throttle_at, limits.capacity) + 1
+            if depth >= _level(limits.refuse_at, limits.capacity):
+                message = f"{fullness}, so only interactive jobs are admitted."
+                raise self._refusal(503, "backpressure", message, excess, now)
+            if excess > 0 and not self._passes[lane]:
+                message = f"{fullness}, so {lane} jobs are admitted only as fast as they start."
+                raise self._refusal(429, "backpressure", message, 1, now, lane)
+            takes_pass = excess > 0
+
+        if urgent and depths[lane] >= _level(limits.interactive_quota, limits.capacity):
+            lane = Lane.STANDARD
+        return Seat(lane, tenant, tokens, victim), takes_pass
+
+    def vacate(self, job_id: str) -> None:
+        self._seats.pop(job_id, None)
+        self._doomed.pop(job_id, None)
+
+    def drain_rate(self, now: float, lane: Lane | None = None) -> float:
+        """Jobs a second that workers have lately been getting through."""
+        return sum(self.drain[each].rate(now) for each in ([lane] if lane else Lane))
+
+    def _victim(self, taken: set[str]) -> JobState | None:
+        for lane in (Lane.BATCH, Lane.STANDARD):
+            for job in reversed(self._backlog) if self._backlog.lane_depth[lane] else ():
+                spared = job.attempt or job.spec.demoted or job.spec.row or job.id in taken
+                if job.spec.lane is lane and not spared:
+                    return job
+        return None
+
+    def retry_after_s(self, jobs: float, now: float, lane: Lane | None = None) -> float:
+        rate = self.drain_rate(now, lane)
+        return min(jobs / rate, MAX_RETRY_AFTER_S) if rate else _STALLED_RETRY_AFTER_S
+
+    def _refusal(
+        self,
+        status: int,
+        reason: str,
+        message: str,
+        jobs: float,
+        now: float,
+        lane: Lane | None = None,
+    ) -> Refusal:
+        """`jobs` is how many must leave the queue, or the lane, before a retry can succeed."""
+        code = "throttled" if status == 429 else "queue_full"
+        wait_s = self.retry_after_s(jobs, now, lane)
+        return Refusal(status, code, message, reason=reason, retry_after_s=wait_s)
+
+
+def _level(fraction: float, capacity: int) -> int:
+    # Rounded first, since 0.7 * 10 is a hair above 7.
+    return math.ceil(round(fraction * capacity, 6))

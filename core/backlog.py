@@ -1,0 +1,168 @@
+"""The jobs that wait, in the order in which each flow would give them up."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate, chain
+
+from sortedcontainers import SortedList
+
+from ..schemas.lanes import LANE_ORDER, Lane
+from .fold import JobState
+from .ledger import Flow, ShareRules
+
+# Lower goes first. The id only makes keys unique.
+Key = tuple[float, float, str]
+
+
+class _Depths:
+    """How many jobs each flow of one lane had waiting."""
+
+    def __init__(self, lengths: dict[Flow, int], rules: ShareRules) -> None:
+        self.lengths = lengths
+        pairs = [(length, rules.tenant_weight(flow.tenant)) for flow, length in lengths.items()]
+        pairs.sort(key=lambda pair: pair[0] / pair[1])
+        self._runs_dry_at = [length / weight for length, weight in pairs]
+        self._jobs = [0, *accumulate(length for length, _ in pairs)]
+        self._weights = [0.0, *accumulate(weight for _, weight in pairs)]
+        self.weight = self._weights[-1]
+
+    def leaving(self, per_weight: float) -> float:
+        """How many leave if each flow is served this many for each unit of its weight."""
+        dry = bisect_right(self._runs_dry_at, per_weight)
+        return self._jobs[dry] + per_weight * (self.weight - self._weights[dry])
+
+
+class Backlog:
+    def __init__(self, rules: ShareRules) -> None:
+        self._rules = rules
+        self._jobs: dict[str, JobState] = {}
+        self._flows: dict[Flow, SortedList] = {}
+        # For `position`: the first under `wfq`, and the second otherwise.
+        self._depths: dict[Lane, _Depths] | None = None
+        self._lanes: dict[Lane, SortedList] = {}
+        self._changes = 0
+        self._sort_lanes()
+        # For each batch, its rows' turns by id. Rows have a cap of their own, so the counts that
+        # follow leave them out.
+        self.rows: dict[str, dict[str, float]] = {}
+        self.lane_depth: Counter[Lane] = Counter()
+        self.tenant_depth: Counter[str] = Counter()
+        self.prompt_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __contains__(self, job_id: str) -> bool:
+        return job_id in self._jobs
+
+    def __iter__(self) -> Iterator[JobState]:
+        """In the order in which they were added."""
+        return iter(self._jobs.values())
+
+    def __reversed__(self) -> Iterator[JobState]:
+        return reversed(self._jobs.values())
+
+    def key(self, job: JobState) -> Key:
+        """Waiting `aging_s` is worth one level of priority.
+
+        All jobs age at one rate, so their order is fixed and needs no clock.
+        """
+        handicap = 0.0 if self._rules.discipline == "fcfs" else self._rules.aging_s
+        return (job.turn + job.spec.priority * handicap, job.spec.ticket_offset, job.id)
+
+    def set_rules(self, rules: ShareRules) -> None:
+        before, self._rules = self._rules, rules
+        if (before.discipline, before.aging_s) != (rules.discipline, rules.aging_s):
+            self._flows = {
+                flow: SortedList(self.key(self._jobs[key[-1]]) for key in keys)
+                for flow, keys in self._flows.items()
+            }
+            self._sort_lanes()
+        if before.tenant_weights != rules.tenant_weights:
+            self._depths = None
+
+    def add(self, job: JobState) -> None:
+        if job.id in self._jobs:
+            return
+        self._jobs[job.id] = job
+        if job.spec.flow not in self._flows:
+            self._flows[job.spec.flow] = SortedList()
+        self._flows[job.spec.flow].add(self.key(job))
+        if self._lanes:
+            self._lanes[job.spec.lane].add(self.key(job))
+        self._count(job, 1)
+
+    def discard(self, job_id: str) -> None:
+        job = self._jobs.pop(job_id, None)
+        if job is None:
+            return
+        keys = self._flows[job.spec.flow]
+        keys.remove(self.key(job))
+        if self._lanes:
+            self._lanes[job.spec.lane].remove(self.key(job))
+        if not keys:
+            del self._flows[job.spec.flow]
+        self._count(job, -1)
+
+    def flows(self) -> set[Flow]:
+        return set(self._flows)
+
+    def heads(self) -> list[JobState]:
+        """The next job of each flow."""
+        return [self._jobs[next(iter(keys))[-1]] for keys in self._flows.values()]
+
+    def line(self, flow: Flow) -> Iterator[JobState]:
+        return (self._jobs[key[-1]] for key in self._flows[flow])
+
+    def position(self, job: JobState) -> int:
+        """An estimate of the job's place in line, from 1, that takes all jobs to be of one size."""
+        mine, key, rules = job.spec.flow, self.key(job), self._rules
+        if rules.discipline != "wfq":
+            ahead = 0
+            for lane, keys in self._lanes.items():
+                if rules.discipline == "fcfs" or lane is mine.lane:
+                    ahead += keys.bisect_left(key)
+                elif LANE_ORDER[lane] < LANE_ORDER[mine.lane]:
+                    ahead += len(keys)
+            return ahead + 1
+        turns, depths = self._flows[mine].bisect_left(key) + 1, self._current_depths()
+        own = depths[mine.lane]
+        own_weight = rules.tenant_weight(mine.tenant)
+        in_lane = own.weight + own_weight * (mine not in own.lengths)
+        # What each unit of a lane's weight is served while this flow has its turns.
+        served = turns / own_weight * in_lane / rules.lane_weights[mine.lane]
+        ahead = own.leaving(turns / own_weight) - min(turns, own.lengths.get(mine, 0))
+        for lane, each in depths.items():
+            if lane is not mine.lane and each.weight:
+                ahead += each.leaving(served * rules.lane_weights[lane] / each.weight)
+        return turns + int(round(ahead, 6))
+
+    def _current_depths(self) -> dict[Lane, _Depths]:
+        """Worked out anew only after changes in proportion to the work, so a poll costs little."""
+        if self._depths is None or self._changes * 8 > len(self._flows):
+            lengths: dict[Lane, dict[Flow, int]] = {lane: {} for lane in Lane}
+            for flow, keys in self._flows.items():
+                lengths[flow.lane][flow] = len(keys)
+            self._depths = {lane: _Depths(each, self._rules) for lane, each in lengths.items()}
+            self._changes = 0
+        return self._depths
+
+    def _sort_lanes(self) -> None:
+        self._lanes = {
+            lane: SortedList(chain(*(keys for f, keys in self._flows.items() if f.lane is lane)))
+            for lane in (() if self._rules.discipline == "wfq" else Lane)
+        }
+
+    def _count(self, job: JobState, step: int) -> None:
+        self._changes += 1
+        if row := job.spec.row:
+            turns = self.rows.setdefault(row.batch, {})
+            if step > 0:
+                turns[job.id] = job.turn
+            elif turns.pop(job.id) is not None and not turns:
+                del self.rows[row.batch]
+            return
+        self.lane_depth[job.spec.lane] += step
+        self.tenant_depth[job.spec.tenant] += step
+        self.prompt_tokens += step * job.spec.prompt_tokens

@@ -1,0 +1,127 @@
+"""How many workers a model needs. Pure: events and the time arrive as arguments."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+from ..schemas import wire
+from ..schemas.lanes import Lane
+from .backlog import Backlog
+from .batch_fold import BatchState
+from .fold import JobState, Status
+from .ledger import ShareRules
+
+# Recent traffic is averaged over this long, and work that is late is given this long to clear.
+_WINDOW_S = 60.0
+# Workers are meant to be this busy with traffic that does not wait.
+_UTILIZATION = 0.8
+# A worker's speed is averaged over about this many seconds in which it had a backlog, and is not
+# trusted on fewer than the second.
+_SPEED_OVER_S, _SPEED_AFTER_S = 300.0, 15.0
+# A job that has waited this long shows that every worker is full.
+_FULL_AFTER_S = 1.0
+# Waiting jobs are summed by when they are due, to this precision.
+_BUCKET_S = 10
+
+
+@dataclass(slots=True)
+class _Sum:
+    prompt_tokens: int = 0
+    choices: int = 0
+    max_tokens: int = 0
+
+    def add(self, spec: wire.Accepted, times: int = 1) -> Self:
+        self.prompt_tokens += times * spec.prompt_tokens
+        self.choices += times * spec.choices
+        self.max_tokens += times * spec.choices * spec.max_tokens
+        return self
+
+
+class Demand:
+    """Work a second that is called for, divided by what one worker has been seen to do.
+
+    A waiting job is due when half its TTL has gone, which leaves time for workers to start. Work
+    that has just arrived and started counts too, or a fleet that keeps up would look unneeded.
+    """
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self.rules = ShareRules()
+        # For each lane, the mean output of recent jobs.
+        self._output = dict.fromkeys(Lane, 256.0)
+        self._row_work = 0.0
+        self._waiting: dict[tuple[Lane, int], _Sum] = defaultdict(_Sum)
+        # By the second in which it arrived.
+        self._started: deque[list[float]] = deque(maxlen=int(_WINDOW_S) + 1)
+        self._done = 0.0
+        self._ticked_at: float | None = None
+        self._full_work = self._full_worker_s = 0.0
+
+    @property
+    def worker_speed(self) -> float | None:
+        """Work a second. Unknown until the workers have had a backlog."""
+        is_known = self._full_worker_s >= _SPEED_AFTER_S and self._full_work > 0
+        return self._full_work / self._full_worker_s if is_known else None
+
+    def track(self, job: JobState) -> None:
+        """Call for each change of status, before the backlog takes it in."""
+        if change := (job.status is Status.QUEUED) - (job.id in self._backlog):
+            due_at = (job.created_at + min(job.start_by, job.finish_by)) / 2
+            key = (job.spec.lane, int(due_at // _BUCKET_S))
+            if not self._waiting[key].add(job.spec, change).choices:
+                del self._waiting[key]
+
+    def observe(self, job: JobState, event: wire.Event | None, now: float) -> None:
+        """For what is happening now, not for history that is being read again."""
+        spec = job.spec
+        if isinstance(event, wire.Output):
+            self._done += self.rules.work(*job.tokens_of(event))
+        elif isinstance(event, wire.Started) and job.attempt == 1 and not spec.row:
+            if now - job.created_at <= _WINDOW_S:
+                if not self._started or now - self._started[-1][0] >= 1:
+                    self._started.append([now, 0.0])
+                self._started[-1][1] += self._work(spec.lane, _Sum().add(spec))
+        elif isinstance(event, wire.Completed):
+            mean = sum(event.positions) / spec.choices
+            self._output[spec.lane] += 0.05 * (mean - self._output[spec.lane])
+        elif isinstance(event, wire.Accepted) and spec.row:
+            weight = 0.05 if self._row_work else 1.0
+            self._row_work += weight * (self._work(spec.lane, _Sum().add(spec)) - self._row_work)
+
+    def tick(self, now: float, workers: int, paused: Collection[Lane]) -> None:
+        """For calling about once a second or more."""
+        elapsed_s = now - (now if self._ticked_at is None else self._ticked_at)
+        heads = (job for job in self._backlog.heads() if job.spec.lane not in paused)
+        if workers and any(now - job.created_at > _FULL_AFTER_S for job in heads):
+            kept = math.exp(-elapsed_s / _SPEED_OVER_S)
+            self._full_work = self._full_work * kept + self._done
+            self._full_worker_s = self._full_worker_s * kept + workers * elapsed_s
+        self._ticked_at, self._done = now, 0.0
+
+    def workers_needed(
+        self, now: float, running: float, batches: Iterable[BatchState], paused: Collection[Lane]
+    ) -> int:
+        """`running` is how many workers the running jobs fill."""
+        due: list[tuple[float, float]] = [
+            (bucket * _BUCKET_S, self._work(lane, each))
+            for (lane, bucket), each in self._waiting.items()
+            if lane not in paused
+        ]
+        for batch in () if Lane.BATCH in paused else batches:
+            due_at = (batch.created_at + batch.expires_at) / 2
+            due.append((due_at, (batch.total - batch.fed) * self._row_work))
+        due.sort()
+        totals = zip(due, accumulate(work for _, work in due), strict=True)
+        to_clear = max((work / max(_WINDOW_S, at - now) for (at, _), work in totals), default=0)
+        recent = sum(work for at, work in self._started if now - at <= _WINDOW_S) / _WINDOW_S
+        if not (due or recent or running):
+            return 0
+        speed = self.worker_speed
+        return max(1, math.ceil((recent / _UTILIZATION + to_clear) / speed if speed else running))
+
+    def _work(self, lane: Lane, jobs: _Sum) -> float:
+        output = min(jobs.max_tokens, round(self._output[lane] * jobs.choices))
+        return self.rules.work(jobs.prompt_tokens, output)

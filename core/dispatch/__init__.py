@@ -1,0 +1,1 @@
+"""Which waiting jobs a worker claims."""

@@ -1,0 +1,167 @@
+"""Which worker should take a job. All workers reckon alike, so they seldom race for one."""
+
+import zlib
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from ...schemas.lanes import LANE_ORDER, Lane
+from ...schemas.wire import Capacity
+from ..fold import JobState
+from ..ledger import Flow
+from ..placement import Placement
+from .room import LOOK_AHEAD_TOKENS
+
+# How long the preferred worker is given before another takes the job.
+GRACE_S = 0.15
+
+# By the log's clock: how long a preference stands, and how long a claim counts as recent.
+_PREFERENCE_S = 1.0
+_RECENT_S = 2.0
+_MAX_SPREAD = 1024
+
+
+@dataclass(slots=True)
+class Spare:
+    capacity: Capacity
+    slots: int
+    kv_tokens: int
+
+
+class Fleet:
+    """A preference is worked out as the job is folded, from the log alone, so that all agree."""
+
+    def __init__(self, own_id: str, capacity: Capacity) -> None:
+        self._own_id = own_id
+        self.capacity = capacity
+        self.peers: dict[str, Capacity] = {}
+        self.placement = Placement()
+        # Each running job with its owner, this worker's own included.
+        self.running: dict[str, tuple[JobState, str]] = {}
+        self._running_by_lane: Counter[Lane] = Counter()
+        self._running_by_flow: Counter[Flow] = Counter()
+        # Oldest first, each with the log's time when it was made.
+        self._preferred: dict[str, tuple[JobState, str, float]] = {}
+        # Sequences that each worker runs, or is preferred for.
+        self._load: Counter[str] = Counter()
+        self._log_time = 0.0
+        self._left_until: dict[str, tuple[JobState, float]] = {}
+        self._overdue: set[str] = set()
+        self._peer_claims: deque[float] = deque(maxlen=_MAX_SPREAD)
+
+    def observe(self, job: JobState) -> None:
+        self._overdue.discard(job.id)
+        self._left_until.pop(job.id, None)
+        self._forget_preference(job.id)
+        if known := self.running.pop(job.id, None):
+            self._running_by_lane[job.spec.lane] -= 1
+            self._running_by_flow[job.spec.flow] -= 1
+            self._add_load(known[1], -job.spec.choices)
+        self._advance(job.finished_at or job.started_at or job.created_at)
+        if job.owner:
+            self.running[job.id] = (job, job.owner)
+            self._running_by_lane[job.spec.lane] += 1
+            self._running_by_flow[job.spec.flow] += 1
+            self._add_load(job.owner, job.spec.choices)
+            if job.owner != self._own_id:
+                self._peer_claims.append(self._log_time)
+        elif not job.ended and self.peers and (worker := self.choose(job)):
+            self._preferred[job.id] = (job, worker, self._log_time)
+            self._add_load(worker, job.spec.choices)
+
+    def leave_to_peer(self, job: JobState, now: float) -> bool:
+        """Whether another worker is preferred. If so, the job comes back through `overdue`."""
+        preference = self._preferred.get(job.id)
+        if not preference or preference[1] == self._own_id or job.id in self._overdue:
+            return False
+        self._left_until.setdefault(job.id, (job, now + GRACE_S))
+        return True
+
+    def overdue(self, now: float) -> list[JobState]:
+        jobs = [job for job, until in self._left_until.values() if until <= now]
+        for job in jobs:
+            del self._left_until[job.id]
+            self._overdue.add(job.id)
+        return jobs
+
+    def pick(self, line: Iterable[JobState], now: float) -> JobState | None:
+        """Which of a backlog's equal jobs to take, since every worker with room wants its head.
+
+        The jobs are dealt out by hash, anew every `_RECENT_S`. A worker takes its first among as
+        many as its peers have claimed in that time, so a slow fleet keeps strict order.
+        """
+        while self._peer_claims and self._peer_claims[0] < now - _RECENT_S:
+            self._peer_claims.popleft()
+        rank, deal = sum(peer < self._own_id for peer in self.peers), int(now / _RECENT_S)
+        seen: list[JobState] = []
+        for job in islice(line, len(self._peer_claims)):
+            if job.id in self._preferred and not seen:
+                return None
+            if _mixed(job.id, deal) % (len(self.peers) + 1) == rank:
+                return job
+            seen.append(job)
+        return seen[_mixed(self._own_id, deal) % len(seen)] if seen else None
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._left_until)
+
+    def under_way(self) -> Iterator[JobState]:
+        """The jobs that run, in the order of starting, and those left for a peer to start."""
+        return (job for job, _ in chain(self.running.values(), self._left_until.values()))
+
+    def spare_room(self) -> list[Spare]:
+        """What each peer has free."""
+        rooms = {
+            peer: Spare(capacity, capacity.slots - self._load[peer], capacity.kv_tokens)
+            for peer, capacity in self.peers.items()
+            if capacity.slots > self._load[peer]
+        }
+        for job, owner in self.running.values() if rooms else ():
+            if owner in rooms:
+                held = job.spec.prompt_tokens + sum(job.positions)
+                rooms[owner].kv_tokens -= held + LOOK_AHEAD_TOKENS * job.spec.choices
+        return list(rooms.values())
+
+    def preferred(self, job: JobState) -> str | None:
+        return self._preferred[job.id][1] if job.id in self._preferred else None
+
+    def choose(self, job: JobState) -> str | None:
+        """The worker to prefer for a job that has just been queued."""
+        spec = job.spec
+        workers, obstacle = self.peers | {self._own_id: self.capacity}, self.placement.obstacle
+        loads = {w: self._load[w] / c.slots for w, c in workers.items() if not obstacle(c, spec)}
+        least = min(loads.values(), default=None)
+        is_shut_out = bool(self.running) and not self._running_by_flow[spec.flow]
+        may_displace = is_shut_out or any(
+            count and LANE_ORDER[lane] > LANE_ORDER[spec.lane]
+            for lane, count in self._running_by_lane.items()
+        )
+        if least is not None and (least < 1 or may_displace):
+            # The least busy; among equals, the one that this prompt's start hashes to.
+            equals = (worker for worker, load in loads.items() if load == least)
+            return min(equals, key=lambda each: (_mixed(each, spec.affinity), each))
+        return None
+
+    def _advance(self, log_time: float) -> None:
+        self._log_time = max(self._log_time, log_time)
+        while self._preferred:
+            job, _, made_at = next(iter(self._preferred.values()))
+            if made_at >= self._log_time - _PREFERENCE_S:
+                break
+            self._forget_preference(job.id)
+
+    def _forget_preference(self, job_id: str) -> None:
+        if known := self._preferred.pop(job_id, None):
+            self._add_load(known[1], -known[0].spec.choices)
+
+    def _add_load(self, worker: str, sequences: int) -> None:
+        self._load[worker] += sequences
+        if not self._load[worker]:
+            del self._load[worker]
+
+
+def _mixed(name: str, number: int) -> int:
+    # A CRC alone is linear, and would order the names in only a few different ways.
+    return zlib.crc32(name.encode(), number) * 40503 % 65521

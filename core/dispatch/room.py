@@ -1,0 +1,163 @@
+"""What a worker holds, and whether there is room beside that for one more job."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from ...schemas.lanes import Lane
+from ...schemas.wire import Capacity
+from ..fair_shares import fair_parts, turn_tokens
+from ..fold import JobState
+from ..ledger import Flow, Ledger, ShareRules, Standing
+
+# A claim counts this much of a job's output in advance, in the ledger and against memory.
+LOOK_AHEAD_TOKENS = 64
+
+# Displaced jobs stay with the worker. These cap, as multiples of its slots, the sequences that it
+# holds when a more urgent job comes, and the tenants that take turns in one lane.
+_OVERBOOKING = {Lane.INTERACTIVE: 4, Lane.STANDARD: 3, Lane.BATCH: 2}
+_TENANTS_PER_SLOT = 2
+
+
+@dataclass(slots=True)
+class Holding:
+    """A job that this worker runs, or has asked to."""
+
+    job: JobState
+    attempt: int
+    standing: Standing
+    progressed_at: float
+    prefill_left: int
+    generated: int
+    # Of those, the tokens that earlier attempts made.
+    inherited: int = 0
+    # It could not go on from its output so far, so it is not handed back to make room.
+    is_pinned: bool = False
+
+    @classmethod
+    def of(cls, job: JobState, priority: int, now: float) -> "Holding":
+        done = sum(job.positions)
+        prefill = 0 if done else job.spec.prompt_tokens
+        return cls(
+            job, job.attempt + 1, Standing(job.spec.flow, priority), now, prefill, done, done
+        )
+
+    @property
+    def expected_output(self) -> int:
+        spec = self.job.spec
+        left = max(0, spec.max_tokens * spec.choices - self.generated)
+        return min(left, LOOK_AHEAD_TOKENS * spec.choices)
+
+    @property
+    def kv_tokens(self) -> int:
+        """A prompt counts once, since its choices share its blocks."""
+        return self.job.spec.prompt_tokens + self.generated + self.expected_output
+
+    @property
+    def had_turn(self) -> bool:
+        spec = self.job.spec
+        turn = turn_tokens(spec.prompt_tokens + self.inherited)
+        return self.generated - self.inherited >= turn
+
+
+def width(job: JobState, rules: ShareRules) -> int:
+    """How many of a job's choices may run at once."""
+    return min(job.spec.choices, rules.max_running.get(job.spec.tenant, job.spec.choices))
+
+
+class Room:
+    def __init__(self, capacity: Capacity, ledger: Ledger, held: Iterable[Holding]) -> None:
+        self._capacity = capacity
+        self._ledger = ledger
+        self._held: list[Holding] = []
+        self._slots: Counter[Flow] = Counter()
+        self._memory: Counter[Flow] = Counter()
+        self._tenants: Counter[Lane] = Counter()
+        self._had_turn: set[Flow] = set()
+        self._least_urgent = -math.inf
+        self._slots_held = self._memory_held = 0
+        for holding in held:
+            self.add(holding)
+
+    @property
+    def excess_slots(self) -> int:
+        return self._slots_held - self._capacity.slots
+
+    @property
+    def is_overbooked(self) -> bool:
+        too_much = self.excess_slots > 0 or self._memory_held > self._capacity.kv_tokens
+        return too_much and len(self._held) > 1
+
+    def slots_of(self, holding: Holding) -> int:
+        return min(width(holding.job, self._ledger.rules), self._capacity.slots)
+
+    def add(self, holding: Holding) -> None:
+        flow, priority = holding.standing
+        slots, memory = self.slots_of(holding), holding.kv_tokens
+        self._held.append(holding)
+        self._tenants[flow.lane] += flow not in self._slots
+        self._slots[flow] += slots
+        self._memory[flow] += memory
+        self._slots_held += slots
+        self._memory_held += memory
+        self._least_urgent = max(self._least_urgent, priority)
+        if holding.had_turn:
+            self._had_turn.add(flow)
+
+    def admits(self, new: Holding, is_first: bool, is_owed: bool) -> bool:
+        """Free room is kept for the first candidate. Others get in by their part, or by urgency."""
+        fits = not self._held or self._fits(new, self._slots_held, self._memory_held)
+        if fits and is_first:
+            return True
+        is_due = self._ledger.rules.discipline == "wfq" and (fits or is_first or is_owed)
+        return (is_due and self._is_below_part(new)) or self._displaces(new)
+
+    def holds(self, flow: Flow) -> bool:
+        return flow in self._slots
+
+    def is_crowded_out(self, flow: Flow) -> bool:
+        """Whether it can get in only once another tenant of its lane has left."""
+        most = _TENANTS_PER_SLOT * self._capacity.slots
+        return flow not in self._slots and self._tenants[flow.lane] >= most
+
+    def best_served(self, lane: Lane) -> Collection[Holding]:
+        """The jobs of the best-served flow among those whose jobs have all had their turn."""
+        busy = {e.standing.flow for e in self._held if e.is_pinned or not e.had_turn}
+        flows = (flow for flow in self._slots if flow.lane is lane and flow not in busy)
+        chosen = max(flows, key=self._ledger.rank, default=None)
+        return [each for each in self._held if each.standing.flow == chosen]
+
+    def _is_below_part(self, new: Holding) -> bool:
+        """It need not wait for long jobs to end. The engine then takes turns by the ledger."""
+        flow = new.standing.flow
+        if len(self._slots) == (flow in self._slots) or self.is_crowded_out(flow):
+            return False
+        slots = self._parts(self._slots, flow, self._capacity.slots)
+        if flow not in self._slots:
+            # Where there are more tenants than slots, one waits until another has had its turn.
+            lane = [each for each in slots if each.lane is flow.lane]
+            fresh = sum(each != flow and each not in self._had_turn for each in lane)
+            has_slot = slots[flow] >= 1 or fresh < sum(slots[each] for each in lane)
+            return has_slot or flow.lane is Lane.INTERACTIVE
+        held = self._memory[flow]
+        part = self._parts(self._memory, flow, self._capacity.kv_tokens)[flow]
+        has_memory = held + new.kv_tokens <= part or 2 * held < part
+        return has_memory and self._slots[flow] + 1 <= slots[flow]
+
+    def _parts(self, held: Counter[Flow], flow: Flow, total: int) -> dict[Flow, float]:
+        return fair_parts({**held, flow: total}, total, self._ledger.rules)
+
+    def _displaces(self, new: Holding) -> bool:
+        (lane, _), priority = new.standing
+        most = _OVERBOOKING[lane] * self._capacity.slots
+        if priority >= self._least_urgent or self._slots_held >= most:
+            return False
+        rivals = [e for e in self._held if not self._ledger.outranks(new.standing, e.standing)]
+        slots, memory = sum(map(self.slots_of, rivals)), sum(each.kv_tokens for each in rivals)
+        return len(rivals) < len(self._held) and (not rivals or self._fits(new, slots, memory))
+
+    def _fits(self, new: Holding, slots: int, memory: int) -> bool:
+        capacity = self._capacity
+        has_slots = slots + self.slots_of(new) <= capacity.slots
+        return has_slots and memory + new.kv_tokens <= capacity.kv_tokens

@@ -1,0 +1,139 @@
+"""The share ledger: who has had more than their due, and so who is served next.
+
+It follows the Virtual Token Counter (arXiv 2401.00588), but stores each counter as its lead over
+the least-served backlogged party. A party with no entry is level, so idleness banks no credit and
+the numbers stay small. Uses only the standard library, since the engine holds a copy.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeVar
+
+from ..schemas.lanes import LANE_ORDER, Lane
+
+Discipline = Literal["wfq", "priority", "fcfs"]
+DEFAULT_WEIGHTS = {Lane.INTERACTIVE: 16.0, Lane.STANDARD: 4.0, Lane.BATCH: 1.0}
+
+# Work that the interactive lane may run ahead of its share before it has to yield. A constant
+# offset leaves long-run shares as they are, and spares a chat from stalling for a lower lane.
+HEAD_START = 512.0
+
+# A guaranteed token rate accrues for at most this long, in credit or in debt.
+_GUARANTEE_WINDOW_S = 2.0
+
+_Party = TypeVar("_Party")
+
+
+class Flow(NamedTuple):
+    """One tenant's work in one lane."""
+
+    lane: Lane
+    tenant: str
+
+
+class Standing(NamedTuple):
+    """All that decides whether one job may push another aside."""
+
+    flow: Flow
+    priority: int
+
+
+@dataclass(frozen=True, slots=True)
+class ShareRules:
+    """The part of the policy that scheduling needs, with any overrides applied."""
+
+    discipline: Discipline = "wfq"
+    lane_weights: dict[Lane, float] = field(default_factory=DEFAULT_WEIGHTS.copy)
+    tenant_weights: dict[str, float] = field(default_factory=dict)
+    min_tokens_per_s: dict[str, float] = field(default_factory=dict)
+    max_running: dict[str, int] = field(default_factory=dict)
+    prompt_token_cost: float = 1.0
+    output_token_cost: float = 2.0
+    aging_s: float = 60.0
+    aging_share: float = 0.1
+
+    def work(self, prompt_tokens: int, output_tokens: int) -> float:
+        return prompt_tokens * self.prompt_token_cost + output_tokens * self.output_token_cost
+
+    def tenant_weight(self, tenant: str) -> float:
+        return self.tenant_weights.get(tenant, 1.0)
+
+
+@dataclass(slots=True)
+class Ledger:
+    rules: ShareRules = field(default_factory=ShareRules)
+    lane_lead: dict[Lane, float] = field(default_factory=dict)
+    flow_lead: dict[Flow, float] = field(default_factory=dict)
+    # Tokens still due to each tenant that has a minimum rate.
+    owed: dict[str, float] = field(default_factory=dict)
+
+    def copy(self) -> "Ledger":
+        return Ledger(self.rules, dict(self.lane_lead), dict(self.flow_lead), dict(self.owed))
+
+    def charge(self, flow: Flow, prompt_tokens: int, output_tokens: int) -> None:
+        rules = self.rules
+        work = rules.work(prompt_tokens, output_tokens)
+        lane, tenant = flow
+        self.lane_lead[lane] = self.lane_lead.get(lane, 0.0) + work / rules.lane_weights[lane]
+        self.flow_lead[flow] = self.flow_lead.get(flow, 0.0) + work / rules.tenant_weight(tenant)
+        if tenant in self.owed:
+            self.owed[tenant] -= prompt_tokens + output_tokens
+
+    def settle(self, backlogged: Collection[Flow], elapsed_s: float = 0.0) -> None:
+        """Measure leads afresh, against the least served of those who want more."""
+        self.lane_lead = _relative(self.lane_lead, {flow.lane for flow in backlogged})
+        flow_lead: dict[Flow, float] = {}
+        for lane in Lane:
+            leads = {flow: lead for flow, lead in self.flow_lead.items() if flow.lane is lane}
+            flow_lead |= _relative(leads, [flow for flow in backlogged if flow.lane is lane])
+        self.flow_lead = flow_lead
+
+        waiting = {flow.tenant for flow in backlogged}
+        owed: dict[str, float] = {}
+        for tenant, rate in self.rules.min_tokens_per_s.items():
+            limit = rate * _GUARANTEE_WINDOW_S
+            due = self.owed.get(tenant, 0.0) + rate * elapsed_s
+            owed[tenant] = min(max(due, -limit), limit if tenant in waiting else 0.0)
+        self.owed = owed
+
+    def rank(self, flow: Flow, head_start: float = 0.0) -> tuple[bool, float, int, float]:
+        """Under `wfq`, the flow with the lowest rank is served next."""
+        return (
+            self.owed.get(flow.tenant, 0.0) <= 0,
+            self._lane_lead(flow.lane, head_start),
+            LANE_ORDER[flow.lane],
+            self.flow_lead.get(flow, 0.0),
+        )
+
+    def arrears(self, flow: Flow) -> float:
+        """The work that would bring a flow level with the best-served lane and neighbour."""
+        rules = self.rules
+        lane_gap = max(self.lane_lead.values(), default=0.0) - self.lane_lead.get(flow.lane, 0.0)
+        leads = (lead for other, lead in self.flow_lead.items() if other.lane is flow.lane)
+        flow_gap = max(leads, default=0.0) - self.flow_lead.get(flow, 0.0)
+        lane_weight, weight = rules.lane_weights[flow.lane], rules.tenant_weight(flow.tenant)
+        return lane_gap * lane_weight + flow_gap * weight
+
+    def outranks(self, job: Standing, other: Standing) -> bool:
+        """Whether `job` is the more urgent, so that `other` may have to give way to it."""
+        if self.rules.discipline == "fcfs" or job.priority >= other.priority:
+            return False
+        if self.rules.discipline == "priority" or job.flow == other.flow:
+            return True
+        if job.flow.lane is other.flow.lane:
+            # Otherwise a tenant could buy another's slots by naming a smaller number.
+            return False
+        return self.rank(job.flow) < self.rank(other.flow)
+
+    def _lane_lead(self, lane: Lane, head_start: float) -> float:
+        lead = self.lane_lead.get(lane, 0.0)
+        if lane is Lane.INTERACTIVE:
+            return lead - head_start / self.rules.lane_weights[lane]
+        return lead
+
+
+def _relative(leads: dict[_Party, float], backlogged: Collection[_Party]) -> dict[_Party, float]:
+    if not backlogged:
+        return {}
+    floor = min(leads.get(party, 0.0) for party in backlogged)
+    return {party: lead - floor for party, lead in leads.items() if lead > floor}

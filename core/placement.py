@@ -1,0 +1,57 @@
+"""Which of a model's workers may run a job, given who else is alive."""
+
+from dataclasses import dataclass
+
+from ..schemas.wire import Accepted, Capacity, Fingerprint
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    # The workers that take new jobs.
+    workers: frozenset[Capacity] = frozenset()
+    # What the API replicas now render for. Empty unless that is known of them all.
+    advertised: frozenset[Fingerprint] = frozenset()
+
+    def obstacle(self, worker: Capacity, job: Accepted) -> str | None:
+        """Why this worker does not take the job, if there is a reason."""
+        if problem := self._bar(worker, job):
+            return problem
+        if lack := _lack(worker, job):
+            others = (each for each in self.workers if not self._bar(each, job))
+            return lack if any(not _lack(each, job) for each in others) else None
+        return None
+
+    def _bar(self, worker: Capacity, job: Accepted) -> str | None:
+        part = worker.fingerprint.mismatch(job.fingerprint)
+        if part and not self._inherits(worker, job):
+            return f"the workers' {part} and the API's do not match"
+        if is_for_another_tokenizer(worker, job):
+            return None  # It takes the job only to end it.
+        if job.has_images and not worker.upstream:
+            return "it has images, and no worker runs with --upstream"
+        if job.ticket_in_file and worker.wrong_store:
+            return "its prompt is in the file store, and the workers' --files-url is another"
+        if max(job.prompt_lengths) >= worker.max_model_len:
+            return f"the prompt does not fit the workers' context of {worker.max_model_len} tokens"
+        return None
+
+    def _inherits(self, worker: Capacity, job: Accepted) -> bool:
+        """Whether the job's model has been replaced by this worker's."""
+        return (
+            job.fingerprint not in self.advertised
+            and any(not worker.fingerprint.mismatch(each) for each in self.advertised)
+            and all(each.fingerprint.mismatch(job.fingerprint) for each in self.workers)
+        )
+
+
+def is_for_another_tokenizer(worker: Capacity, job: Accepted) -> bool:
+    return worker.fingerprint.tokenizer != job.fingerprint.tokenizer
+
+
+def _lack(worker: Capacity, job: Accepted) -> str | None:
+    """Why a job is better left to another worker, if there is one without this lack."""
+    if job.stated_max_tokens and max(job.prompt_lengths) + job.max_tokens > worker.max_model_len:
+        return "its answer may not fit this worker's context"
+    if job.scored and worker.wrong_store:
+        return "its log probabilities may need the file store"
+    return None

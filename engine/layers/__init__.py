@@ -1,0 +1,1 @@
+"""The hand-written back ends of the forward pass."""

@@ -1,0 +1,84 @@
+"""Small steps, padded to a few sizes and replayed from CUDA graphs over fixed buffers."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...models.runner import PackedBatch
+from ...scheduler.sequence import Chunk
+from ...transfer import send
+from .layout import Indices, Layout
+
+# By tokens, not sequences, so that a prompt's chunk can ride in a graph beside the decodes.
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+
+class Graphs:
+    """Holds addresses of the KV cache, so it lasts as long as that does.
+
+    On the CPU there is nothing to capture, and a replay is a call on the same fixed buffers.
+    """
+
+    def __init__(
+        self,
+        body: Callable[[Indices, int], Tensor],
+        like: Tensor,
+        tile_tokens: int,
+        table_words: int,
+    ) -> None:
+        """`body` maps a step to its hidden states, whose rows are `like`."""
+        self._body = body
+        self._layouts = [Layout(rows, rows, tile_tokens) for rows in BUCKETS]
+        words = self._layouts[-1].tables_at + table_words
+        self._inputs = torch.zeros(words, dtype=torch.int32, device=like.device)
+        self._output = like.new_empty((BUCKETS[-1], len(like)))
+        self._replays: dict[Layout, Callable[[], object]] = {}
+        if like.is_cuda:
+            self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def capture_all(self) -> None:
+        # The largest first, so that the others fit in the memory that it leaves in the pool.
+        for layout in reversed(self._layouts):
+            self._stage(layout, [], PackedBatch([]))
+
+    def stage(
+        self, chunks: list[Chunk], batch: PackedBatch
+    ) -> tuple[Indices, Callable[[], Tensor]]:
+        """The step's indices, which may still be changed, and a function that runs it."""
+        layout = self._layouts[bisect_left(BUCKETS, len(batch.token_ids))]
+
+        def run() -> Tensor:
+            self._replays[layout]()
+            return self._output
+
+        return self._stage(layout, chunks, batch), run
+
+    def _stage(self, layout: Layout, chunks: list[Chunk], batch: PackedBatch) -> Indices:
+        if layout not in self._replays:
+            # Captured on padding alone, which writes nothing to the cache.
+            self._fill(layout.pack([], PackedBatch([])))
+            self._replays[layout] = self._capture(layout)
+        self._fill(layout.pack(chunks, batch))
+        return layout.view(self._inputs)
+
+    def _fill(self, words: Tensor) -> None:
+        self._inputs[: len(words)].copy_(send(words, self._inputs.device))
+
+    def _capture(self, layout: Layout) -> Callable[[], object]:
+        body, indices, output = self._body, layout.view(self._inputs), self._output[: layout.rows]
+
+        def work() -> None:
+            output.copy_(body(indices, layout.tile_tokens))
+
+        if not output.is_cuda:
+            return work
+        # A first run compiles the kernels and sets cuBLAS up, neither of which can be captured.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            work()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+            work()
+        return graph.replay

@@ -1,0 +1,1 @@
+"""Loads a checkpoint, and picks the back end that runs it."""

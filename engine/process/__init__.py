@@ -1,0 +1,1 @@
+"""The engine's own process, and the worker's handle on it."""

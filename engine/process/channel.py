@@ -1,0 +1,36 @@
+"""The messages between a worker and its engine's process, over a private socket pair."""
+
+import pickle
+from typing import NamedTuple
+
+from ...core.ledger import Flow, Ledger
+from ..interface import Request, SequenceId
+
+HEADER_BYTES = 4
+
+
+class Add(NamedTuple):
+    requests: list[Request]
+
+
+class Abort(NamedTuple):
+    ids: list[SequenceId]
+
+
+class SetShares(NamedTuple):
+    ledger: Ledger
+    queued: set[Flow]
+
+
+class OnTrial(NamedTuple):
+    """From the engine: the coming steps hold this job alone, or with None no longer do."""
+
+    job: str | None
+
+
+Command = Add | Abort | SetShares
+
+
+def frame(message: object) -> bytes:
+    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return len(payload).to_bytes(HEADER_BYTES) + payload

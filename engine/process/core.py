@@ -1,0 +1,99 @@
+"""One step: schedule, run, sample, record."""
+
+import ctypes
+import logging
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..interface import Report
+from ..models.runner import Runner
+from ..sampling.sampler import sample
+from ..sampling.scoring import StepScores
+from ..scheduler.scheduler import Scheduler
+from ..scheduler.sequence import Chunk
+from ..transfer import Download
+
+logger = logging.getLogger("fairlane.engine")
+
+
+class _Flight(NamedTuple):
+    """A step that the device has been given, and whose tokens the host has not seen."""
+
+    chunks: list[Chunk]
+    report: Report
+    scores: StepScores
+    tokens: Tensor
+    results: Download
+
+
+class EngineCore:
+    """Where the runner allows, a step is planned and queued while the one before it still runs.
+
+    Only the forward pass goes ahead. Sampling follows once the earlier tokens are known, so that
+    grammars and penalties see them.
+    """
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        # Another thread sets this when a chat arrives. If the scheduler allows, the step is then
+        # dropped at the next layer, and planned again with the newcomer.
+        self.interrupt = ctypes.c_int()
+        self._flight: _Flight | None = None
+        self._began = 0.0
+
+    @torch.inference_mode()
+    def step(self) -> Report | None:
+        """The report of the step that ended meanwhile, if one did."""
+        scheduler, earlier = self.scheduler, self._flight
+        chunks = scheduler.plan()
+        size = sum(chunk.tokens for chunk in chunks)
+        overlaps = 0 < size <= self.runner.overlap_tokens and not scheduler.on_trial
+        if earlier and not overlaps:
+            return self._land()
+        if not chunks:
+            # All that is present waits for a grammar to compile.
+            time.sleep(0.001)
+            return None
+        if not earlier:
+            self._began = time.perf_counter()
+        interrupt = self.interrupt if scheduler.may_interrupt(chunks) else ctypes.c_int()
+        report = None
+        try:
+            logits = self.runner.forward(chunks, interrupt, earlier.tokens if earlier else None)
+            report = self._land()
+            if logits is not None:
+                self._flight = self._launch(chunks, logits)
+        except (MemoryError, RuntimeError) as error:
+            if not (_is_out_of_memory(error) and (tokens := scheduler.shrink(chunks))):
+                raise
+            logger.warning("out of memory; steps are cut to %d tokens for now", tokens)
+        # With nothing left to run, no call may come for a long time.
+        return report if overlaps and (report or scheduler.sequences) else self._land()
+
+    def _launch(self, chunks: list[Chunk], logits: Tensor) -> _Flight | None:
+        if not any(map(self.scheduler.holds, chunks)):
+            return None
+        scores = StepScores(logits, chunks)
+        tokens = sample(scores.sampling_logits, [each.sequence for each in chunks if each.samples])
+        results = Download([tokens, *scores.rows(tokens)])
+        return _Flight(chunks, self.scheduler.advance(chunks), scores, tokens, results)
+
+    def _land(self) -> Report | None:
+        flight, self._flight = self._flight, None
+        if flight is None:
+            return None
+        tokens, *rows = flight.results.wait()
+        began, self._began = self._began, time.perf_counter()
+        self.scheduler.resolve(flight.chunks, flight.report, tokens.tolist(), self._began - began)
+        flight.report.scored.extend(flight.scores.labelled(rows))
+        return flight.report
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # torch's CPU allocator has no class of error to itself.
+    kinds = (MemoryError, torch.OutOfMemoryError)
+    return isinstance(error, kinds) or "can't allocate memory" in str(error)

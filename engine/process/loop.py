@@ -1,0 +1,100 @@
+"""The loop of an engine's process: obey the worker's commands, step, and report."""
+
+import ctypes
+import gc
+import logging
+import os
+import pickle
+import queue
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from logging.handlers import QueueHandler
+from typing import Any, BinaryIO, Protocol
+
+from ...schemas.errors import FatalError
+from ..interface import EngineSettings, Report
+from ..scheduler.scheduler import Scheduler
+from .channel import HEADER_BYTES, Abort, Add, Command, OnTrial, SetShares, frame
+
+
+class Core(Protocol):
+    scheduler: Scheduler
+    interrupt: ctypes.c_int
+
+    def step(self) -> Report | None: ...
+
+
+class _ToWorker(QueueHandler):
+    """The worker writes the engine's log lines, in its own format."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        super().__init__(queue.SimpleQueue())
+        self._channel = channel
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        self._channel.sendall(frame(record))
+
+
+def serve(descriptor: int, load: Callable[[EngineSettings], Core]) -> None:
+    """Until the worker at the other end of the socket goes away."""
+    channel = socket.socket(fileno=descriptor)
+    logging.getLogger("fairlane").addHandler(_ToWorker(channel))
+    incoming = channel.makefile("rb")
+    with suppress(ConnectionError):
+        try:
+            core = load(_receive(incoming))
+        except FatalError as error:
+            channel.sendall(frame(error))
+            return
+        gc.collect()
+        gc.freeze()
+        channel.sendall(frame(core.scheduler.limits))
+        _run(core, channel, incoming)
+    os._exit(0)
+
+
+def _run(core: Core, channel: socket.socket, incoming: BinaryIO) -> None:
+    commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(incoming, commands, core), daemon=True).start()
+    on_trial = None
+    while True:
+        core.interrupt.value = 0
+        while not (commands.empty() and core.scheduler.sequences):
+            _obey(core, commands.get())
+            core.interrupt.value = 0
+        if on_trial != (on_trial := core.scheduler.on_trial):
+            channel.sendall(frame(OnTrial(on_trial)))
+        if report := core.step():
+            channel.sendall(frame(report))
+
+
+def _obey(core: Core, command: Command) -> None:
+    match command:
+        case Add(requests):
+            for request in requests:
+                core.scheduler.add(request)
+        case Abort(ids):
+            for sequence_id in ids:
+                core.scheduler.abort(sequence_id)
+        case SetShares(ledger, queued):
+            core.scheduler.ledger, core.scheduler.queued = ledger, queued
+
+
+def _listen(incoming: BinaryIO, commands: queue.SimpleQueue[Command], core: Core) -> None:
+    while True:
+        command = _receive(incoming)
+        commands.put(command)
+        if isinstance(command, Add) and any(
+            map(core.scheduler.is_cause_to_interrupt, command.requests)
+        ):
+            core.interrupt.value = 1
+
+
+def _receive(incoming: BinaryIO) -> Any:
+    try:
+        return pickle.loads(incoming.read(int.from_bytes(incoming.read(HEADER_BYTES))))
+    except (EOFError, OSError, pickle.UnpicklingError):
+        # The worker has gone, however it went. Nothing here needs saving.
+        os._exit(0)

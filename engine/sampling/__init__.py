@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, grammar masks, sampling and log probabilities."""

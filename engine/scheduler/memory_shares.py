@@ -1,0 +1,109 @@
+"""Whose KV memory a sequence may take from other flows, under `wfq`.
+
+A flow that stays within its part takes memory from those above theirs. A sequence that is larger
+than its flow's part takes turns with them instead, and is protected for the length of its turn.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
+
+from ...core.fair_shares import fair_parts, turn_work
+from ...core.ledger import Flow, Ledger
+from .blocks import BLOCK_TOKENS, BlockPool
+from .sequence import Sequence
+
+
+class MemoryShares:
+    """Made for one step. Sizes are in blocks, with a spare one for each holder to grow into."""
+
+    def __init__(self, sequences: Collection[Sequence], pool: BlockPool, ledger: Ledger) -> None:
+        self._pool = pool
+        self._ledger = ledger
+        self._arrears = cache(ledger.arrears)
+        self._protected = [each for each in sequences if each.blocks and each.is_protected]
+        wanted: Counter[Flow] = Counter()
+        for each in sequences:
+            if wanted[each.flow] < pool.total:
+                wanted[each.flow] += self._need(each)
+        for flow in wanted:
+            wanted[flow] += self._held(flow)
+        unprotected = max(0, pool.total - _size(self._protected))
+        self._parts = fair_parts(wanted, unprotected, ledger.rules)
+
+    def is_within_part(self, sequence: Sequence) -> bool:
+        return self._held(sequence.flow) + self._need(sequence) <= self._parts[sequence.flow]
+
+    def is_owed(self, sequence: Sequence, holder: Sequence | None = None) -> bool:
+        """Whether its flow is behind by more than a turn would cost, in `holder`'s place too."""
+        rules, lost = self._ledger.rules, len(holder.token_ids) if holder else 0
+        cost = turn_work(len(sequence.token_ids), rules) + rules.work(lost, 0)
+        if holder and holder.is_protected:
+            cost += self._arrears(holder.flow)
+        return self._arrears(sequence.flow) >= cost
+
+    def may_protect(self, sequence: Sequence) -> bool:
+        """Half of the memory stays open to newcomers, unless one sequence alone needs more."""
+        protected = _size(self._protected)
+        return not protected or 2 * (protected + self._need(sequence)) <= self._pool.total
+
+    def protect(self, sequence: Sequence) -> None:
+        sequence.protect()
+        self._protected.append(sequence)
+
+    def excess(self, flow: Flow) -> float:
+        return self._held(flow) - self._parts[flow]
+
+    def victims(self, taker: Sequence, holders: list[Sequence]) -> Iterator[Sequence]:
+        """Of `holders`, which come least deserving first, those that may lose their memory."""
+        is_within_part = self.is_within_part(taker)
+        wants_turn = not is_within_part and 2 * self._held(taker.flow) <= self._parts[taker.flow]
+        if wants_turn and not taker.is_protected:
+            self._end_turns_for(taker)
+        others = [each for each in holders if each.flow != taker.flow and not each.is_protected]
+        excess = {flow: self.excess(flow) for flow in {each.flow for each in others}}
+        others.sort(key=lambda each: -excess[each.flow])
+        if taker.is_protected:
+            yield from others
+        elif is_within_part:
+            # A context that was just computed is not thrown away for a job that is in no hurry.
+            at_once = taker.urgent or taker.decoding
+            ripe = [each for each in others if at_once or each.run >= BLOCK_TOKENS]
+            yield from self._above_part(ripe, excess)
+        elif wants_turn and self.may_protect(taker):
+            yield from (each for each in others if self._must_yield(each, taker))
+
+    def _end_turns_for(self, taker: Sequence) -> None:
+        """Otherwise overlapping turns could keep a flow out for ever, however far behind it is."""
+        for each in self._protected:
+            if each.flow != taker.flow and self.is_owed(taker, each):
+                each.end_turn()
+        self._protected = [each for each in self._protected if each.is_protected]
+
+    def _above_part(self, holders: list[Sequence], excess: dict[Flow, float]) -> Iterator[Sequence]:
+        released: dict[Flow, Counter[int]] = {}
+        for each in holders:
+            if excess[each.flow] > 0:
+                yield each
+                also = released.setdefault(each.flow, Counter())
+                excess[each.flow] -= self._pool.frees_in_flow(each, also) + 1
+
+    def _must_yield(self, holder: Sequence, taker: Sequence) -> bool:
+        ledger = self._ledger
+        if ledger.outranks(taker.request.standing, holder.request.standing):
+            return True
+        if holder.had_turn and ledger.rank(taker.flow) < ledger.rank(holder.flow):
+            return True
+        # A stream of short jobs, none of which lasts a turn, cannot keep it out for ever.
+        return self.is_owed(taker, holder)
+
+    def _held(self, flow: Flow) -> int:
+        protected = _size(each for each in self._protected if each.flow == flow)
+        return max(0, self._pool.held_by(flow) - protected)
+
+    def _need(self, sequence: Sequence) -> int:
+        return self._pool.missing(sequence) + (not sequence.blocks)
+
+
+def _size(sequences: Iterable[Sequence]) -> int:
+    return sum(len(each.blocks) + 1 for each in sequences if each.blocks)

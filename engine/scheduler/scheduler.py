@@ -1,0 +1,202 @@
+"""Holds the sequences and their memory from step to step. Does no tensor work."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from ...core.ledger import Flow, Ledger
+from ...schemas.lanes import Lane
+from ..interface import Failure, Limits, Report, Request, SequenceId, Token
+from ..sampling.guide import Guide
+from .allocator import Allocator
+from .blocks import BLOCK_TOKENS, BlockPool
+from .pacer import Pacer
+from .planner import Budget, plan_step
+from .sequence import Chunk, Sequence
+
+# After running out of memory, steps grow again by an eighth for each run of this many good ones.
+_REGROW_AFTER_STEPS = 1000
+
+# After a new flow's chat has arrived, this many steps with chats in them run undisturbed.
+_CALM_STEPS = 2
+
+
+class Scheduler:
+    """A sequence that loses its slot keeps its memory; one that loses its memory, its tokens."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        solo_step_s: float,
+        guides: Callable[[Request], Guide] | None = None,
+        prefix_caching: bool = False,
+    ) -> None:
+        self._guides = guides
+        self.limits = limits
+        self.sequences: dict[SequenceId, Sequence] = {}
+        self.pool = BlockPool(limits.kv_tokens // BLOCK_TOKENS, prefix_caching)
+        self.ledger = Ledger()
+        self.queued: set[Flow] = set()
+        self.evictions = self._reported = 0
+        self._pacer = Pacer(solo_step_s)
+        self._on_trial: list[Sequence] = []
+        self._step_tokens = limits.max_num_batched_tokens
+        self._good_steps = self._steps = self._calm_until = 0
+        # The flows whose chats are in the step that was planned last. Another thread reads it.
+        self._chatting: frozenset[Flow] = frozenset()
+
+    @property
+    def on_trial(self) -> str | None:
+        """The job that the next step holds alone."""
+        return self._on_trial[0].request.id.job if self._on_trial else None
+
+    def add(self, request: Request) -> None:
+        guide = self._guides(request) if self._guides and request.sampling.grammar else None
+        sequence = Sequence(request, guide)
+        assert 0 < len(sequence.token_ids) < self.limits.max_model_len
+        self.sequences[request.id] = sequence
+        sequence.served_at = self._steps
+        if self._chatting and self.is_cause_to_interrupt(request):
+            self._calm_until = self._steps + _CALM_STEPS
+        if request.on_trial:
+            self._on_trial.append(sequence)
+
+    def abort(self, sequence_id: SequenceId) -> None:
+        if sequence := self.sequences.pop(sequence_id, None):
+            self.pool.release(sequence)
+            if sequence in self._on_trial:
+                self._on_trial.remove(sequence)
+
+    def plan(self) -> list[Chunk]:
+        """The next step. It need not be run: only `advance` counts work as done."""
+        budget = Budget(self.limits.max_num_seqs, self._step_tokens, self._pacer.tokens)
+        runnable = [
+            each
+            for each in self._on_trial or self.sequences.values()
+            if (each.guide is None or each.guide.ready) and not self._awaits_last_token(each)
+        ]
+        while runnable:
+            allocator = Allocator(self.sequences.values(), self.pool, self.ledger, self._evict)
+            if chunks := plan_step(runnable, self.ledger, budget, allocator):
+                self._chatting = frozenset(c.sequence.flow for c in chunks if c.sequence.urgent)
+                return chunks
+            if any(map(self._awaits_last_token, self.sequences.values())):
+                break  # Its memory is about to come free.
+            # Every holder needs one more block and none may take another's. The last gives way.
+            self._evict(allocator.last_holder())
+        return []
+
+    def shrink(self, chunks: list[Chunk]) -> int:
+        """This step did not fit in memory. Returns the new size, which is 0 if none can."""
+        self._step_tokens, self._good_steps = sum(chunk.tokens for chunk in chunks) // 2, 0
+        return self._step_tokens
+
+    def may_interrupt(self, chunks: list[Chunk]) -> bool:
+        """Whether this step should be dropped if there is cause while it runs."""
+        discipline = self.ledger.rules.discipline
+        if not any(chunk.sequence.urgent for chunk in chunks):
+            return discipline != "fcfs"
+        is_long = sum(chunk.tokens for chunk in chunks) > 2 * self._pacer.tokens
+        return discipline == "wfq" and is_long and self._steps >= self._calm_until
+
+    def is_cause_to_interrupt(self, request: Request) -> bool:
+        """A chat is, unless the step already serves its tenant's chats."""
+        flow = request.standing.flow
+        return flow.lane is Lane.INTERACTIVE and flow not in self._chatting
+
+    def holds(self, chunk: Chunk) -> bool:
+        """False if its sequence has ended since the chunk was planned."""
+        return self.sequences.get(chunk.sequence.request.id) is chunk.sequence
+
+    def record(self, chunks: list[Chunk], sampled: list[int], seconds: float) -> Report:
+        """Take in a step's result at once."""
+        report = self.advance(chunks)
+        self.resolve(chunks, report, sampled, seconds)
+        return report
+
+    def advance(self, chunks: list[Chunk]) -> Report:
+        """Count a step as run, before its tokens are known, so that the next can be planned."""
+        satisfied = {chunk.sequence for chunk in chunks if chunk.samples}
+        if satisfied:
+            self._on_trial.clear()
+        unserved = {each.flow for each in self.sequences.values() if each not in satisfied}
+        if caps := self.ledger.rules.max_running:
+            # A tenant at its cap is owed nothing, and so banks no credit.
+            counts = Counter(chunk.sequence.flow.tenant for chunk in chunks)
+            capped = {tenant for tenant, count in counts.items() if caps.get(tenant) == count}
+            unserved = {flow for flow in unserved if flow.tenant not in capped}
+            unserved.update(chunk.sequence.flow for chunk in chunks if not chunk.samples)
+        self._steps += 1
+        report, row = Report([], [], unserved), 0
+        for chunk in chunks:
+            sequence, request = chunk.sequence, chunk.sequence.request
+            row += chunk.samples
+            if not self.holds(chunk):
+                continue
+            unpaid = 0
+            if sequence.prefilled < len(request.prompt):
+                if (cached := chunk.start - sequence.prefilled) > 0:
+                    sequence.prefilled += cached
+                    report.cached.append((request.id, cached))
+                if unpaid := sequence.unpaid(chunk.tokens):
+                    sequence.prefilled += unpaid
+                    report.prefilled.append((request.id, unpaid))
+            sequence.computed, sequence.served_at = chunk.end, self._steps
+            self.pool.publish(sequence, chunk.start)
+            self.ledger.charge(request.standing.flow, unpaid, chunk.samples)
+            if chunk.samples:
+                sequence.token_ids.append(-row)
+        return report
+
+    def resolve(
+        self, chunks: list[Chunk], report: Report, sampled: list[int], seconds: float
+    ) -> None:
+        """Complete `advance`'s report, given a token for each chunk that samples, in order."""
+        urgent = [chunk for chunk in chunks if chunk.sequence.urgent]
+        if urgent and all(each.decodes for each in urgent):
+            self._pacer.observe(sum(chunk.tokens for chunk in chunks), seconds)
+        self._good_steps += 1
+        if not self._good_steps % _REGROW_AFTER_STEPS:
+            grown = self._step_tokens + 1 + self._step_tokens // 8
+            self._step_tokens = min(grown, self.limits.max_num_batched_tokens)
+
+        for chunk, token_id in zip(
+            (each for each in chunks if each.samples), sampled, strict=False
+        ):
+            sequence = chunk.sequence
+            if not self.holds(chunk):
+                continue
+            if sequence.guide and sequence.guide.problem:
+                self.abort(sequence.request.id)
+                message = f"The output cannot follow its grammar: {sequence.guide.problem}."
+                report.failed.append(Failure(sequence.request.id, "grammar_failed", message))
+            else:
+                report.tokens.append(self._fill_in(sequence, token_id))
+        self._chatting = frozenset()
+        report.preemptions, self._reported = self.evictions - self._reported, self.evictions
+        report.kv_usage = 1 - self.pool.free / self.pool.total
+        self.ledger.settle(report.unserved | self.queued, seconds)
+
+    def _awaits_last_token(self, sequence: Sequence) -> bool:
+        return sequence.token_ids[-1] < 0 and (
+            sequence.generated >= sequence.request.sampling.max_tokens
+            or len(sequence.token_ids) >= self.limits.max_model_len
+        )
+
+    def _fill_in(self, sequence: Sequence, token_id: int) -> Token:
+        request, is_last = sequence.request, self._awaits_last_token(sequence)
+        sequence.token_ids[-1] = token_id
+        if token_id in request.sampling.ending_token_ids:
+            reason = "stop"
+        elif is_last:
+            reason = "length"
+        else:
+            if sequence.guide:
+                sequence.guide.advance(token_id)
+            return Token(request.id, token_id, None)
+        self.abort(request.id)
+        return Token(request.id, token_id, reason)
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.pool.release(sequence)
+        sequence.note_eviction()
+        self.evictions += 1

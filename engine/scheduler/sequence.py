@@ -1,0 +1,123 @@
+"""One choice of one job, as the engine holds it."""
+
+from ...core.fair_shares import turn_tokens
+from ...schemas.lanes import Lane
+from ..interface import Request
+from ..sampling.guide import Guide
+
+# Ranking is slow, so a step reports about this many log probabilities for one prompt at most.
+_SCORES_PER_STEP = 200_000
+
+
+class Sequence:
+    __slots__ = (
+        "_admitted_at",
+        "_protected",
+        "block_keys",
+        "blocks",
+        "computed",
+        "flow",
+        "guide",
+        "prefilled",
+        "request",
+        "served_at",
+        "token_ids",
+        "urgent",
+        "was_cut_short",
+    )
+
+    def __init__(self, request: Request, guide: Guide | None = None) -> None:
+        self.guide = guide
+        self.request = request
+        self.flow = request.standing.flow
+        self.urgent = self.flow.lane is Lane.INTERACTIVE
+        # While its value is still on the device, the last is -1 minus its row in that step.
+        self.token_ids = request.prompt + request.generated
+        # How many tokens have their keys and values in `blocks`.
+        self.computed = 0
+        self.blocks: list[int] = []
+        self.block_keys: list[bytes] = []
+        # How many prompt tokens have ever been computed, and so charged for, or found cached.
+        self.prefilled = len(request.prompt) if request.generated else 0
+        # The number of the last step that held it.
+        self.served_at = 0
+        # It lost its memory before it had its turn.
+        self.was_cut_short = False
+        self._admitted_at = len(self.token_ids)
+        self._protected = False
+
+    @property
+    def run(self) -> int:
+        """How many tokens it has made since it was last given memory."""
+        return len(self.token_ids) - self._admitted_at
+
+    @property
+    def had_turn(self) -> bool:
+        return self.run >= turn_tokens(self._admitted_at)
+
+    @property
+    def is_protected(self) -> bool:
+        return self._protected and not self.had_turn
+
+    def protect(self) -> None:
+        """No other flow takes its memory for one turn from now."""
+        self._admitted_at, self._protected = len(self.token_ids), True
+
+    def end_turn(self) -> None:
+        self._protected = False
+
+    def note_eviction(self) -> None:
+        self.was_cut_short = not self.had_turn
+        self._admitted_at, self._protected = len(self.token_ids), False
+
+    @property
+    def pending(self) -> int:
+        return len(self.token_ids) - self.computed
+
+    @property
+    def stride(self) -> int:
+        """The most tokens that one step may compute."""
+        width = self.request.sampling.prompt_logprobs
+        if not width or self.generated:
+            return self.pending
+        return min(self.pending, 1 + _SCORES_PER_STEP // width)
+
+    @property
+    def generated(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt)
+
+    @property
+    def decoding(self) -> bool:
+        return self.pending == 1 and self.generated > 0
+
+    @property
+    def skippable(self) -> int:
+        """How many tokens may come from the cache: not those whose logits are wanted."""
+        request = self.request
+        if request.sampling.prompt_logprobs is not None and self.prefilled < len(request.prompt):
+            return self.prefilled
+        return len(self.token_ids) - 1
+
+    def unpaid(self, tokens: int) -> int:
+        """How many of the next `tokens` are prompt tokens that were never computed before."""
+        end = min(self.computed + tokens, len(self.request.prompt))
+        return max(0, end - max(self.prefilled, self.computed))
+
+
+class Chunk:
+    """The next `tokens` tokens of a sequence, to be computed in one step."""
+
+    __slots__ = ("decodes", "end", "samples", "scored_positions", "sequence", "start", "tokens")
+
+    def __init__(self, sequence: Sequence, tokens: int) -> None:
+        self.sequence = sequence
+        self.tokens = tokens
+        self.start = sequence.computed
+        self.end = self.start + tokens
+        self.decodes = sequence.decoding
+        self.samples = tokens == sequence.pending
+        # The positions whose logits score the prompt's next token. None comes up twice.
+        self.scored_positions = range(0)
+        if sequence.request.sampling.prompt_logprobs is not None:
+            last = len(sequence.request.prompt) - 1
+            self.scored_positions = range(max(self.start, sequence.prefilled), min(self.end, last))

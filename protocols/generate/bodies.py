@@ -1,0 +1,62 @@
+"""A rendered request, written as the bodies that /inference/v1/generate takes."""
+
+import uuid
+from typing import Any
+
+from ...schemas.errors import unsupported
+from ...schemas.requests import TextRequest
+from ...schemas.sampling import Sampling
+from ..rendering import Rendered, Renderer
+
+# The settings that have the same name and meaning in a request.
+_AS_THEY_ARE = (
+    *("temperature", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("min_tokens", "stop", "stop_token_ids", "include_stop_str_in_output", "skip_special_tokens"),
+)
+_ENGINE_DEFAULTS = Sampling(max_tokens=1)
+
+
+def generate_bodies(
+    renderer: Renderer, request: TextRequest, rendered: Rendered, priority: int
+) -> list[dict[str, Any]]:
+    """One for each prompt."""
+    if rendered.chat:
+        raise unsupported("messages", "A request with images cannot be rendered into token ids.")
+    sampling, options = rendered.sampling, request.stream_options
+    params = {
+        name: value
+        for name in _AS_THEY_ARE
+        if (value := getattr(sampling, name)) != getattr(_ENGINE_DEFAULTS, name)
+    }
+    stated = {
+        "n": rendered.n if rendered.n > 1 else None,
+        "seed": request.seed,
+        "ignore_eos": request.ignore_eos or None,
+        "bad_words": request.bad_words or None,
+        "logprobs": sampling.logprobs,
+        # Generate has no echo, which is all that a stream can score its prompt for.
+        "prompt_logprobs": request.prompt_logprobs if request.stream else sampling.prompt_logprobs,
+        "structured_outputs": rendered.constraint,
+    }
+    for name in ("logprobs", "prompt_logprobs"):
+        if stated[name] == renderer.model.vocab_size:
+            stated[name] = -1
+    params |= {name: value for name, value in stated.items() if value is not None}
+    deadlines = request.model_dump(include={"ttl_s", "timeout_s"}, exclude_none=True)
+    return [
+        {
+            "request_id": request.request_id or uuid.uuid4().hex,
+            "token_ids": prompt,
+            "sampling_params": params
+            | {"max_tokens": min(sampling.max_tokens, renderer.context - len(prompt))},
+            "model": renderer.model.name,
+            "stream": bool(request.stream),
+            "stream_options": options and options.model_dump(exclude_none=True),
+            "cache_salt": request.cache_salt,
+            "priority": priority,
+            "output_mode": "tokens",
+            **deadlines,
+        }
+        for prompt in rendered.prompts
+    ]

@@ -1,0 +1,148 @@
+"""Reads a job's journal into the pieces that every kind of reply is made from."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core.fold import Delta, JobState, Status
+from ..schemas import wire
+from ..schemas.scores import Rows
+from ..text.model import Model
+from ..text.tool_formats import FORMATS
+from ..text.tool_parser import CallArguments, CallStart, Part, ToolParser
+
+_PLAIN = wire.Shape()
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """All that a reply is made from. Every replica has the same, so all give the same reply."""
+
+    job: JobState
+    model: Model
+    # Present if the job is `shaped`.
+    ticket: wire.Ticket | None = None
+    # The files that the entries being read name. Whoever reads them puts them here first.
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> wire.Shape:
+        return self.ticket.shape if self.ticket else _PLAIN
+
+    def prompt(self, choice: int) -> list[int]:
+        assert self.ticket is not None
+        return self.ticket.prompts[choice // self.ticket.n]
+
+    def echo(self, choice: int) -> str:
+        return self.shape.echo[choice // self.job.spec.n] if self.shape.echo else ""
+
+    def call_id(self, choice: int, number: int) -> str:
+        digest = hashlib.sha256(f"{self.job.id} {choice} {number}".encode()).hexdigest()
+        short = self.shape.tools and FORMATS[self.shape.tools.format].short_ids
+        return digest[:9] if short else f"call_{digest[:24]}"
+
+    @property
+    def service_tier(self) -> str:
+        lane = self.job.spec.lane
+        if lane == "interactive" and self.shape.service_tier in ("priority", "fast", "ultrafast"):
+            return "priority"
+        return "flex" if lane == "batch" else "default"
+
+
+def files_named(entries: Iterable[Status | Delta]) -> list[str]:
+    deltas = (entry for entry in entries if isinstance(entry, Delta))
+    return [s.file for each in deltas for s in (each.scores, each.prompt_scores) if s and s.file]
+
+
+@dataclass(slots=True)
+class Piece:
+    """A stretch of one choice."""
+
+    choice: int
+    is_first: bool
+    parts: list[Part]
+    token_ids: list[int]
+    # Empty unless they were asked for.
+    scores: list[Rows]
+    prompt_scores: Rows | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+    def tool_calls(self, source: Source) -> list[dict[str, Any]]:
+        """In the form of a chat stream's deltas."""
+        calls: dict[int, dict[str, Any]] = {}
+        for part in self.parts:
+            if isinstance(part, CallStart):
+                calls[part.number] = {
+                    "index": part.number,
+                    "id": source.call_id(self.choice, part.number),
+                    "type": "function",
+                    "function": {"name": part.name, "arguments": ""},
+                }
+            elif isinstance(part, CallArguments):
+                blank = {"index": part.number, "function": {"arguments": ""}}
+                calls.setdefault(part.number, blank)["function"]["arguments"] += part.text
+        return list(calls.values())
+
+
+class Reader:
+    """Takes the journal's deltas in order, from the first."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._positions: dict[int, int] = {}
+        self._parsers: dict[int, ToolParser] = {}
+
+    def read(self, delta: Delta) -> Piece:
+        source, index, shape = self._source, delta.choice, self._source.shape
+        choice, is_first = source.job.choices[index], index not in self._positions
+        start = self._positions.get(index, 0)
+        end = self._positions[index] = start + delta.tokens
+        ending = (delta.finish_reason, choice.stop_reason if delta.finish_reason else None)
+        piece = Piece(index, is_first, [delta.text], choice.token_ids[start:end], [], None, *ending)
+        if source.ticket is None:
+            return piece
+        sampling = source.ticket.sampling
+        if is_first and sampling.prompt_logprobs is not None:
+            data, scored = self._data(delta.prompt_scores), source.prompt(index)[1:]
+            piece.prompt_scores = Rows(data, scored, sampling.prompt_logprobs)
+        if shape.prompt_only:
+            piece.parts, piece.token_ids = [], []
+            piece.finish_reason, piece.stop_reason = "length", None
+        elif sampling.logprobs is not None:
+            piece.scores = [Rows(self._data(delta.scores), piece.token_ids, sampling.logprobs)]
+        if shape.tools:
+            if is_first:
+                self._parsers[index] = ToolParser(shape.tools)
+            parser = self._parsers[index]
+            piece.parts = parser.feed(delta.text, final=delta.finish_reason is not None)
+            if parser.calls and delta.finish_reason == "stop":
+                piece.finish_reason = "tool_calls"
+        return piece
+
+    def _data(self, scores: wire.Scores | None) -> bytes:
+        if scores is None:
+            return b""
+        return self._source.files[scores.file] if scores.file else scores.data
+
+
+def whole_choices(source: Source) -> list[Piece]:
+    """Of a job that has completed."""
+    reader, wholes = Reader(source), dict[int, Piece]()
+    for entry in source.job.journal:
+        if isinstance(entry, Delta):
+            piece = reader.read(entry)
+            if (whole := wholes.get(piece.choice)) is None:
+                piece.token_ids = list(piece.token_ids)
+                wholes[piece.choice] = piece
+                continue
+            whole.parts += piece.parts
+            whole.token_ids += piece.token_ids
+            whole.scores += piece.scores
+            whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
+    return [wholes[index] for index in sorted(wholes)]

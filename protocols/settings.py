@@ -1,0 +1,179 @@
+"""A request's sampling fields become the settings that an engine runs."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..schemas.errors import Refusal, invalid
+from ..schemas.requests import SamplingParams
+from ..schemas.sampling import Sampling
+from ..schemas.scores import MAX_LOGPROB_VALUES
+from ..text.grammars import Constraint, grammar_of
+from ..text.model import Model
+from ..text.tokens import check_ids, encode
+
+
+@dataclass(frozen=True, slots=True)
+class Caps:
+    """What the operator allows."""
+
+    max_logprobs: int = -1
+    max_logprob_values: int = MAX_LOGPROB_VALUES
+    # Images are taken even while no worker for them is up.
+    upstream: bool = False
+
+
+class Wish(NamedTuple):
+    """A number that a request gave, and the name that it has on its route."""
+
+    field: str
+    value: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Wishes:
+    """The settings that routes name or default in ways of their own."""
+
+    max_tokens: Wish
+    default_max_tokens: int | None
+    logprobs: Wish
+    prompt_logprobs: Wish
+    # Such as the model's generation_config.json.
+    defaults: dict[str, Any]
+    constraint: Constraint | None
+    keeps_special_tokens: bool = False
+
+
+def resolve(
+    model: Model,
+    params: SamplingParams,
+    wishes: Wishes,
+    lengths: list[int],
+    context: int,
+    caps: Caps,
+) -> Sampling:
+    """`lengths` are the prompts'."""
+
+    def setting(name: str, default: float) -> float:
+        candidates = (getattr(params, name), wishes.defaults.get(name), default)
+        return next(value for value in candidates if value is not None)
+
+    logprobs = _width(model, wishes.logprobs, "sample", caps)
+    prompt_logprobs = _width(model, wishes.prompt_logprobs, "prompt", caps)
+    max_tokens = _max_tokens(wishes, context - min(lengths), context)
+    choices = lengths * (params.n or 1)
+    max_tokens = _within_reply_size(wishes, choices, max_tokens, logprobs, prompt_logprobs, caps)
+    if (params.min_tokens or 0) > max_tokens:
+        raise invalid("min_tokens", f"`min_tokens` is above the output limit of {max_tokens}.")
+    stop = [params.stop] if isinstance(params.stop, str) else params.stop or []
+    if "" in stop:
+        raise invalid("stop", "`stop` must not hold an empty string.")
+    check_ids(model, "stop_token_ids", params.stop_token_ids or [])
+    check_ids(model, "allowed_token_ids", params.allowed_token_ids or [])
+    sampling = Sampling(
+        max_tokens=max_tokens,
+        temperature=setting("temperature", 1.0),
+        top_p=setting("top_p", 1.0),
+        top_k=max(0, int(setting("top_k", 0))),
+        min_p=setting("min_p", 0.0),
+        seed=secrets.randbits(63) if params.seed is None else params.seed,
+        seed_is_given=params.seed is not None,
+        repetition_penalty=setting("repetition_penalty", 1.0),
+        presence_penalty=setting("presence_penalty", 0.0),
+        frequency_penalty=setting("frequency_penalty", 0.0),
+        logit_bias=_logit_bias(model, params.logit_bias or {}),
+        allowed_token_ids=tuple(params.allowed_token_ids or ()),
+        bad_token_runs=_bad_runs(model, params.bad_words or []),
+        grammar=_grammar(model, params, wishes.constraint),
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        min_tokens=params.min_tokens or 0,
+        eos_token_ids=() if params.ignore_eos else model.eos_token_ids,
+        stop_token_ids=tuple(params.stop_token_ids or ()),
+        stop=tuple(stop),
+        include_stop_str_in_output=bool(params.include_stop_str_in_output),
+        skip_special_tokens=params.skip_special_tokens is not False
+        and not wishes.keeps_special_tokens,
+    )
+    _require_a_free_token(sampling)
+    return sampling
+
+
+def _max_tokens(wishes: Wishes, room: int, context: int) -> int:
+    field, asked = wishes.max_tokens
+    if asked == 0:
+        raise invalid(field, f"`{field}` must be at least 1, except on completions with `echo`.")
+    if asked and asked > context:
+        message = f"The model's context is {context} tokens, but `{field}` is {asked}."
+        raise Refusal(400, "context_length_exceeded", message, param=field)
+    return min(asked or wishes.default_max_tokens or room, room)
+
+
+def _width(model: Model, wish: Wish, kind: str, caps: Caps) -> int | None:
+    field, asked = wish
+    width = model.vocab_size if asked == -1 else asked
+    most = model.vocab_size if caps.max_logprobs == -1 else min(caps.max_logprobs, model.vocab_size)
+    if width and width > most:
+        message = f"Requested {kind} logprobs of {width}, which is greater than max allowed: {most}"
+        raise invalid(field, f"{message} (parameter={field}, value={width})")
+    return width
+
+
+def _within_reply_size(
+    wishes: Wishes,
+    choices: list[int],
+    max_tokens: int,
+    logprobs: int | None,
+    prompt_logprobs: int | None,
+    caps: Caps,
+) -> int:
+    """The output limit. One that the caller did not state shrinks to fit."""
+    limit = caps.max_logprob_values
+    of_prompts = 0 if prompt_logprobs is None else sum(choices) * (prompt_logprobs + 1)
+    per_position = 0 if logprobs is None else len(choices) * (logprobs + 1)
+    if per_position and wishes.max_tokens.value is None:
+        max_tokens = max(1, min(max_tokens, (limit - of_prompts) // per_position))
+    if (values := of_prompts + per_position * max_tokens) > limit:
+        field = (wishes.prompt_logprobs if 2 * of_prompts > values else wishes.logprobs).field
+        message = (
+            f"With this `{field}` the reply could hold {values} log probabilities, and the limit "
+            f"is {limit}. Ask for fewer, or for fewer tokens."
+        )
+        raise Refusal(400, "reply_too_large", message, param=field)
+    return max_tokens
+
+
+def _logit_bias(model: Model, given: dict[str, float]) -> dict[int, float]:
+    if not all(key.isascii() and key.isdigit() and len(key) < 12 for key in given):
+        raise invalid("logit_bias", "The keys of `logit_bias` must be token ids.")
+    logit_bias = {int(key): bias for key, bias in given.items()}
+    check_ids(model, "logit_bias", list(logit_bias))
+    return logit_bias
+
+
+def _bad_runs(model: Model, words: list[str]) -> tuple[tuple[int, ...], ...]:
+    """A word has other tokens after a space."""
+    if not all(map(str.strip, words)):
+        raise invalid("bad_words", "`bad_words` must not hold a blank string.")
+    forms = (lead + word.lstrip() for word in words for lead in ("", " "))
+    runs = {tuple(encode(model, form, False, 0)) for form in forms} - {()}
+    check_ids(model, "bad_words", [token_id for run in runs for token_id in run])
+    return tuple(sorted(runs))
+
+
+def _grammar(model: Model, params: SamplingParams, constraint: Constraint | None) -> str | None:
+    if constraint is None:
+        return None
+    # Each could rule out the only token that the grammar allows.
+    for field in ("ignore_eos", "min_tokens", "allowed_token_ids", "bad_words"):
+        if getattr(params, field):
+            raise invalid(field, f"`{field}` cannot be combined with `{constraint.field}`.")
+    return grammar_of(model, constraint)
+
+
+def _require_a_free_token(sampling: Sampling) -> None:
+    barred = {run[-1] for run in sampling.bad_token_runs}
+    barred.update(sampling.ending_token_ids if sampling.min_tokens else ())
+    if sampling.allowed_token_ids and barred.issuperset(sampling.allowed_token_ids):
+        message = "`bad_words` or `min_tokens` could rule out all of `allowed_token_ids`."
+        raise invalid("allowed_token_ids", message)

@@ -1,1 +1,0 @@
-"""Requests into token ids, and generated tokens into replies. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Metrics, traces and job logs. None of them holds a prompt or a key."""

@@ -1,0 +1,25 @@
+"""A log line for each turn in a job's life. It holds no prompt, answer or key."""
+
+import logging
+
+from ..core.fold import JobState
+
+logger = logging.getLogger("fairlane.jobs")
+
+
+def log_job(job: JobState, event: str, **details: object) -> None:
+    spec = job.spec
+    # A batch has too many rows for each to get a line by default.
+    level = logging.DEBUG if spec.row else logging.INFO
+    if logger.isEnabledFor(level):
+        fields = {"lane": spec.lane.value, "tenant": spec.tenant, **details}
+        fields = {name: value for name, value in fields.items() if value is not None}
+        text = " ".join(f"{name}={value!r}" for name, value in fields.items())
+        logger.log(
+            level,
+            "%s %s: %s",
+            job.id,
+            event,
+            text,
+            extra={"job_id": job.id, "event": event, **fields},
+        )

@@ -1,0 +1,233 @@
+"""Prometheus metrics. They come from the fold, so each replica reports the whole deployment."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import prometheus_client
+from prometheus_client import Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from ..core.fold import JobState, Status
+from ..schemas import wire
+from ..schemas.lanes import Lane
+from ..schemas.replies import ModelReport
+
+CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
+
+_LANE = ("model_name", "lane")
+_TENANT = ("model_name", "tenant")
+_ENGINE = ("model_name", "engine")
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200, 43200)
+_TOKEN_SECONDS = (0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 10)
+_TOKENS = (1, 5, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 50_000, 200_000)
+
+_HISTOGRAMS = {
+    "vllm:request_queue_time_seconds": ("From acceptance to the first start.", _SECONDS),
+    "vllm:time_to_first_token_seconds": ("From acceptance to the first token.", _SECONDS),
+    "vllm:request_prefill_time_seconds": ("From the first start to the first token.", _SECONDS),
+    "vllm:request_decode_time_seconds": ("From the first token to completion.", _SECONDS),
+    "vllm:request_inference_time_seconds": ("From the first start to completion.", _SECONDS),
+    "vllm:e2e_request_latency_seconds": ("From acceptance to completion.", _SECONDS),
+    "vllm:request_time_per_output_token_seconds": ("After the first token.", _TOKEN_SECONDS),
+    "vllm:request_prompt_tokens": ("Of completed jobs.", _TOKENS),
+    "vllm:request_generation_tokens": ("Of completed jobs.", _TOKENS),
+}
+_COUNTERS = {
+    "vllm:prompt_tokens": ("Prompt tokens, cached ones included.", _LANE),
+    "vllm:generation_tokens": ("Output tokens.", _LANE),
+    "vllm:prefix_cache_queries": ("Prompt tokens that were looked up.", _LANE),
+    "vllm:prefix_cache_hits": ("Prompt tokens that were found.", _LANE),
+    "vllm:request_success": ("Choices that ended.", (*_LANE, "finished_reason")),
+    "fairlane_jobs_accepted": ("Jobs accepted.", _LANE),
+    "fairlane_jobs_ended": ("Jobs by outcome and error code.", (*_LANE, "status", "code")),
+    "fairlane_takeovers": ("Starts after a job's first.", _LANE),
+    "fairlane_refusals": ("Jobs that this replica turned away.", (*_LANE, "reason")),
+    "fairlane_tenant_jobs": ("Jobs accepted.", _TENANT),
+    "fairlane_tenant_prompt_tokens": ("Prompt tokens, cached ones included.", _TENANT),
+    "fairlane_tenant_cached_tokens": ("Prompt tokens from the prefix cache.", _TENANT),
+    "fairlane_tenant_generation_tokens": ("Output tokens.", _TENANT),
+}
+# With the field of the lane's report, or the worker's, that each shows.
+_LANE_GAUGES = {
+    "vllm:num_requests_waiting": ("Jobs that wait.", "depth"),
+    "vllm:num_requests_running": ("Jobs that a worker holds.", "running"),
+    "fairlane_queue_depth": ("Jobs that wait.", "depth"),
+    "fairlane_oldest_wait_seconds": ("The age of the oldest waiting job.", "oldest_wait_s"),
+    "fairlane_queued_tokens": ("Prompt tokens of waiting jobs.", "queued_tokens"),
+    "fairlane_configured_share": ("The lane's part of the weights.", "configured_share"),
+    "fairlane_achieved_share": ("Its part of the last minute's work.", "achieved_share"),
+    "fairlane_lane_paused": ("1 while the lane is paused.", "paused"),
+}
+_WORKER_GAUGES = {
+    "vllm:kv_cache_usage_perc": ("The part of the KV cache in use, 0 to 1.", "kv_cache_usage"),
+    "fairlane_worker_slots": ("Sequences that it can run at once.", "slots"),
+    "fairlane_worker_jobs": ("Jobs that it holds.", "running"),
+}
+# Series that exist from the start, so that `increase` sees their first event.
+_OUTCOMES = [
+    *(("completed", ""), ("cancelled", "cancelled"), ("expired", "ttl_expired")),
+    *(("expired", "timed_out"), ("failed", "shed"), ("failed", "dead_letter")),
+]
+
+
+class Replica(NamedTuple):
+    is_connected: bool
+    capacity: int
+    lag_s: float
+    has_store: bool
+    open_requests: int
+
+
+class Metrics:
+    def __init__(self, models: Iterable[str]) -> None:
+        prometheus_client.disable_created_metrics()
+        # Plain counts, since some are raised for every token.
+        self._counts: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+        self._histograms = {
+            name: Histogram(name, text, _LANE, buckets=buckets, registry=None)
+            for name, (text, buckets) in _HISTOGRAMS.items()
+        }
+        for lane in ((model, each.value) for model in models for each in Lane):
+            for histogram in self._histograms.values():
+                histogram.labels(*lane)
+            for name in (name for name, (_, labels) in _COUNTERS.items() if labels == _LANE):
+                self._counts[name][lane] = 0
+            self._counts["fairlane_refusals"][*lane, "capacity"] = 0
+            for outcome in _OUTCOMES:
+                self._counts["fairlane_jobs_ended"][*lane, *outcome] = 0
+
+    def refuse(self, model: str, lane: Lane, reason: str) -> None:
+        self._counts["fairlane_refusals"][model, lane.value, reason] += 1
+
+    def observe(self, model: str, job: JobState, event: wire.Event | None) -> None:
+        counts, spec = self._counts, job.spec
+        lane, tenant = (model, spec.lane.value), (model, spec.tenant)
+        if isinstance(event, wire.Output):
+            counts["vllm:generation_tokens"][lane] += len(event.token_ids)
+            counts["fairlane_tenant_generation_tokens"][tenant] += len(event.token_ids)
+            if event.cached_tokens:
+                counts["vllm:prefix_cache_hits"][lane] += event.cached_tokens
+            if not event.position:
+                prompt = spec.prompt_lengths[event.choice // spec.n]
+                counts["vllm:prompt_tokens"][lane] += prompt
+                counts["vllm:prefix_cache_queries"][lane] += prompt
+                if job.has_just_begun(event):
+                    self._measure(lane, "time_to_first_token", job.created_at, job.began_at)
+                    self._measure(lane, "request_prefill_time", job.started_at, job.began_at)
+        elif isinstance(event, wire.Accepted):
+            counts["fairlane_jobs_accepted"][lane] += 1
+            counts["fairlane_tenant_jobs"][tenant] += 1
+        elif isinstance(event, wire.Started):
+            counts["fairlane_takeovers"][lane] += job.attempt > 1
+            if job.attempt == 1:
+                self._measure(lane, "request_queue_time", job.created_at, job.started_at)
+        elif job.ended:
+            self._ended(lane, tenant, job)
+
+    def exposition(self, reports: list[ModelReport], replica: Replica, tenant: str | None) -> bytes:
+        """With `tenant`, other tenants' usage is left out."""
+        families = [*self._counters(tenant), *_gauges(reports, replica)]
+        families += (each for h in self._histograms.values() for each in h.collect())
+        families += prometheus_client.PROCESS_COLLECTOR.collect()
+        return prometheus_client.generate_latest(_Collected(families))
+
+    def _ended(self, lane: tuple[str, str], tenant: tuple[str, str], job: JobState) -> None:
+        counts = self._counts
+        counts["fairlane_jobs_ended"][
+            *lane, job.status.value, job.error.code if job.error else ""
+        ] += 1
+        if job.attempt:
+            counts["fairlane_tenant_prompt_tokens"][tenant] += job.spec.prompt_tokens
+            counts["fairlane_tenant_cached_tokens"][tenant] += job.cached_tokens
+        unfinished = "error" if job.status is Status.FAILED else "abort"
+        for choice in job.choices:
+            counts["vllm:request_success"][*lane, choice.finish_reason or unfinished] += 1
+        if job.status is Status.COMPLETED:
+            self._measure(lane, "e2e_request_latency", job.created_at, job.finished_at)
+            self._measure(lane, "request_inference_time", job.started_at, job.finished_at)
+            self._measure(lane, "request_decode_time", job.began_at, job.finished_at)
+            if (steps := max(job.positions) - 1) > 0:
+                times = (job.began_at, job.finished_at)
+                self._measure(lane, "request_time_per_output_token", *times, steps)
+            for name, tokens in (
+                ("prompt", job.spec.prompt_tokens),
+                ("generation", sum(job.positions)),
+            ):
+                self._histograms[f"vllm:request_{name}_tokens"].labels(*lane).observe(tokens)
+
+    def _measure(
+        self,
+        lane: tuple[str, str],
+        name: str,
+        since: float | None,
+        until: float | None,
+        per: int = 1,
+    ) -> None:
+        if since is not None and until is not None:
+            histogram = self._histograms[f"vllm:{name}_seconds"]
+            histogram.labels(*lane).observe(max(0.0, until - since) / per)
+
+    def _counters(self, tenant: str | None) -> Iterator[Metric]:
+        for name, (text, labels) in _COUNTERS.items():
+            family = CounterMetricFamily(name, text, labels=labels)
+            for values, count in self._counts[name].items():
+                if labels != _TENANT or tenant in (None, values[1]):
+                    family.add_metric(values, count)
+            yield family
+
+
+class _Collected(NamedTuple):
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def _gauges(reports: list[ModelReport], replica: Replica) -> Iterator[Metric]:
+    lanes = {(r.model, lane.value): each for r in reports for lane, each in r.lanes.items()}
+    workers = {(report.model, each.id): each for report in reports for each in report.workers}
+    for gauges, labels, sources in (
+        (_LANE_GAUGES, _LANE, lanes),
+        (_WORKER_GAUGES, _ENGINE, workers),
+    ):
+        for name, (text, field) in gauges.items():
+            values = {key: getattr(source, field) for key, source in sources.items()}
+            yield _filled(GaugeMetricFamily(name, text, labels=labels), values)
+    preemptions = CounterMetricFamily("vllm:num_preemptions", "Sequences evicted.", labels=_ENGINE)
+    yield _filled(preemptions, {key: each.preemptions for key, each in workers.items()})
+    for name, text, values in (
+        (
+            "fairlane_workers",
+            "Workers that take jobs.",
+            [sum(not w.draining for w in r.workers) for r in reports],
+        ),
+        (
+            "fairlane_workers_needed",
+            "To meet the jobs' deadlines.",
+            [r.workers_needed for r in reports],
+        ),
+        (
+            "fairlane_queue_capacity",
+            "The most jobs that may wait.",
+            [replica.capacity] * len(reports),
+        ),
+    ):
+        by_model = {(r.model,): value for r, value in zip(reports, values, strict=True)}
+        yield _filled(GaugeMetricFamily(name, text, labels=["model_name"]), by_model)
+    for gauge in (
+        ("fairlane_broker_up", "1 while this replica's writes land.", replica.is_connected),
+        ("fairlane_log_lag_seconds", "How far this replica is behind the log.", replica.lag_s),
+        ("fairlane_file_store_ok", "1 while it has the deployment's files.", replica.has_store),
+        ("fairlane_open_requests", "Requests and streams open on it.", replica.open_requests),
+    ):
+        yield GaugeMetricFamily(*gauge)
+
+
+def _filled(
+    family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[Any, float | None]
+) -> Metric:
+    for labels, value in values.items():
+        if value is not None:
+            family.add_metric(labels, value)
+    return family

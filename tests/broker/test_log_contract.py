@@ -1,0 +1,187 @@
+"""One contract, on the embedded log and on a real Kafka broker."""
+
+import sqlite3
+import threading
+import time
+
+import pytest
+from kafka import KafkaAdminClient
+
+from fairlane.broker.backends.embedded import EmbeddedLog
+from fairlane.broker.backends.kafka import KafkaLog
+from fairlane.broker.backends.kafka_access import KafkaAccess
+from fairlane.broker.backends.writes import PendingWrites
+from fairlane.broker.log import MAX_UNACKNOWLEDGED_BYTES, Topic
+from fairlane.broker.topics import Topics, model_slug
+from fairlane.schemas.errors import BrokerUnavailable, FatalError
+from fairlane.schemas.wire import MAX_RECORD_BYTES
+
+
+@pytest.fixture(params=["embedded", "kafka"])
+def connect(request, tmp_path):
+    opened = []
+
+    def connect():
+        if request.param == "kafka":
+            opened.append(KafkaLog(KafkaAccess([request.getfixturevalue("kafka").address])))
+        else:
+            opened.append(EmbeddedLog(tmp_path))
+        return opened[-1]
+
+    yield connect
+    for log in opened:
+        log.close()
+
+
+@pytest.fixture
+def log(connect, unique):
+    log = connect()
+    log.ensure([Topic(unique, 3600)])
+    return log
+
+
+def read(log, offsets, count):
+    reader, records = log.reader(offsets), []
+    for _ in range(100):
+        records += reader.poll(0.2)
+        if len(records) >= count:
+            break
+    reader.close()
+    return records
+
+
+def test_appends_land_in_call_order_with_the_stamps_that_readers_see(log, unique):
+    before = time.time()
+    futures = [log.append(unique, b"%d" % n) for n in range(300)]
+    positions = [future.result() for future in futures]
+    records = read(log, {unique: 0}, 300)
+    assert [record.value for record in records] == [b"%d" % n for n in range(300)]
+    assert [(record.offset, record.at) for record in records] == positions
+    assert before - 0.01 <= records[0].at <= records[-1].at <= time.time()
+
+
+def test_another_connection_reads_from_the_middle(log, connect, unique):
+    for value in (b"a", b"b", b"c"):
+        log.append(unique, value).result()
+    other = connect()
+    other.ensure([Topic(unique, 3600)])
+    assert [record.value for record in read(other, {unique: 1}, 2)] == [b"b", b"c"]
+    assert other.extent(unique) == log.extent(unique)
+    assert other.extent(unique)[1:] == (0, 3)
+
+
+def test_a_waiting_reader_is_woken_by_another_connection(log, connect, unique):
+    reader = connect().reader({unique: 0})
+    assert reader.poll(0.05) == []
+    threading.Timer(0.1, log.append, (unique, b"late", b"key")).start()
+    # Unwoken, this would outlast the test's time limit.
+    assert [(record.key, record.value) for record in reader.poll(1000)] == [(b"key", b"late")]
+    reader.close()
+
+
+def test_racing_writers_get_distinct_offsets(log, connect, unique):
+    other = connect()
+    other.ensure([Topic(unique, 3600)])
+    futures = [writer.append(unique, b"x") for _ in range(100) for writer in (log, other)]
+    assert sorted(future.result().offset for future in futures) == list(range(200))
+
+
+def test_one_reader_follows_several_topics(log, unique):
+    second = unique + "-2"
+    log.ensure([Topic(second, None)])
+    log.append(unique, b"one").result()
+    log.append(second, b"two", b"k").result()
+    records = read(log, {unique: 0, second: 0}, 2)
+    assert {record.topic: record.value for record in records} == {unique: b"one", second: b"two"}
+    assert log.extent(unique).topic_id != log.extent(second).topic_id
+
+
+def test_read_at_seeks_anywhere_and_returns_the_largest_record_whole(log, unique):
+    values = [b"first", bytes(MAX_RECORD_BYTES), b"last"]
+    for value in values:
+        log.append(unique, value).result()
+    for offset in (2, 0, 1, 1):
+        assert log.read_at(unique, offset)[0].value == values[offset]
+    assert log.read_at(unique, 3) == []
+    assert log.read_at(unique, 99) == []
+    assert log.read_at(unique, 2)[0].value == b"last"
+
+
+def test_commits_are_visible_to_others(log, connect, unique):
+    log.append(unique, b"x").result()
+    log.commit(f"group-{unique}", {unique: 1})
+    assert connect().committed(f"group-{unique}") == {unique: 1}
+
+
+def test_processes_may_create_the_same_topics_at_once(connect, unique):
+    logs, topics, failures = [connect() for _ in range(3)], Topics(unique).needed_for(["a/b"]), []
+
+    def ensure(log):
+        try:
+            log.ensure(topics)
+        except Exception as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=ensure, args=(log,)) for log in logs]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert failures == []
+    assert len({log.extent(topics[0].name) for log in logs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"num_partitions": 3}, "3 partitions"),
+        ({"configs": {"message.timestamp.type": "CreateTime"}}, "message.timestamp.type"),
+        ({"configs": {"cleanup.policy": "compact"}}, "cleanup.policy"),
+        ({"configs": {"retention.ms": "1000"}}, "retention.ms=1000"),
+    ],
+)
+def test_an_unfit_kafka_topic_is_refused_by_setting(kafka, unique, settings, complaint):
+    admin = KafkaAdminClient(bootstrap_servers=kafka.address)
+    configs = {"message.timestamp.type": "LogAppendTime"} | settings.get("configs", {})
+    admin.create_topics({unique: settings | {"configs": configs}}, wait_for_metadata=True)
+    admin.close()
+    log = KafkaLog(KafkaAccess([kafka.address]))
+    with pytest.raises(FatalError, match=complaint):
+        log.ensure([Topic(unique, 3600, min_retention_s=60)])
+    log.close()
+
+
+def test_the_embedded_log_trims_and_compacts(tmp_path):
+    log = EmbeddedLog(tmp_path)
+    log.ensure([Topic("timed", 60), Topic("compacted", None)])
+    for value in (b"old", b"new"):
+        log.append("timed", value).result()
+        log.append("compacted", value, b"key").result()
+    log.trim(time.time() + 30)
+    assert log.extent("timed")[1:] == (0, 2)
+    log.trim(time.time() + 61)
+    assert log.extent("timed")[1:] == (2, 2)
+    assert log.append("timed", b"next").result().offset == 2
+    assert [record.value for record in read(log, {"compacted": 0}, 1)] == [b"new"]
+    log.close()
+
+
+def test_an_embedded_log_from_a_newer_release_is_left_alone(tmp_path):
+    sqlite3.connect(tmp_path / "log.sqlite").execute("PRAGMA user_version = 99")
+    with pytest.raises(FatalError, match="newer release"):
+        EmbeddedLog(tmp_path)
+
+
+def test_unacknowledged_writes_are_bounded():
+    pending = PendingWrites()
+    first = pending.open(MAX_UNACKNOWLEDGED_BYTES)
+    assert isinstance(pending.open(1).exception(), BrokerUnavailable)
+    first.set_result(None)
+    assert not pending.open(1).done()
+
+
+def test_topic_names_are_legal_and_distinct():
+    assert model_slug("Org/Model_1.5").startswith("org-model-1-5-")
+    assert model_slug("a/b") != model_slug("a-b")
+    assert Topics("cell").control == Topics("cell.").control == "cell.control"
+    assert Topics("").control == "control"

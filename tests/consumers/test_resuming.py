@@ -1,0 +1,46 @@
+"""A job that changes hands after any token ends as if it never had."""
+
+import pytest
+
+from fairlane.consumers.attempt import Run
+from fairlane.core.dispatch.room import Holding
+from fairlane.core.fold import fold
+from fairlane.core.ledger import Standing
+from fairlane.engine.interface import Limits, Token
+from fairlane.protocols.choices import reply
+from fairlane.protocols.output import Source
+from fairlane.schemas import wire
+from fairlane.schemas.sampling import Sampling
+from fairlane.text.model import load_model
+
+from ..builders import queued
+
+TEXT = "Zoë said 🦀🦀 and THE EN and 日本語 THE END, unseen"
+
+
+@pytest.mark.parametrize("stop", [(), ("THE END",), ("本語 T",)])
+def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, stop):
+    model = load_model(tiny, "tiny")
+    tokenizer = model.tokenizer
+    tokens = tokenizer.encode(TEXT).ids
+    ticket = wire.Ticket(1, "job", [[300] * 10], Sampling(len(tokens), stop=stop))
+
+    def played(tokens_per_attempt):
+        job = queued(max_tokens=len(tokens))
+        while not job.ended:
+            attempt = job.attempt + 1
+            fold(job, wire.Started("job", attempt, f"w{attempt}"), 1)
+            run = Run(Holding(job, attempt, Standing(job.spec.flow, 5), 0, 0, 0), f"w{attempt}")
+            (request,) = run.begin(ticket, tokenizer, Limits(1, 1, 1000, 1000))
+            assert request.generated == tokens[: len(request.generated)]
+            for at in range(len(request.generated), len(tokens))[:tokens_per_attempt]:
+                run.take(
+                    Token(request.id, tokens[at], "length" if at == len(tokens) - 1 else None), 0.0
+                )
+            for event in run.drain(1):
+                assert fold(job, event, 1)
+        return reply(Source(job, model))
+
+    whole = played(len(tokens))
+    assert whole["choices"][0]["text"] == (TEXT.partition(stop[0])[0] if stop else TEXT)
+    assert [played(count) for count in (1, 2, 3)] == [whole] * 3

@@ -1,0 +1,214 @@
+"""Reading a policy, and the limits that it sets. No process runs here."""
+
+from datetime import UTC, datetime
+
+import pytest
+
+from fairlane.api.http.auth import Caller
+from fairlane.api.jobs.rate_limits import RateLimits
+from fairlane.core.admission import Admission
+from fairlane.core.backlog import Backlog
+from fairlane.core.fold import fold
+from fairlane.core.ledger import ShareRules
+from fairlane.schemas import wire
+from fairlane.schemas.errors import Refusal
+from fairlane.schemas.lanes import USUAL_PRIORITY, Lane
+from fairlane.schemas.policy import InvalidPolicy, Tenant, hash_key, parse_policy, parse_policy_file
+
+from ..builders import queued
+
+FILE = """# Zoë's team
+[queue]
+timezone = "Asia/Tokyo"
+
+[[overrides]]
+start = "22:00"
+end = 06:00:00
+weights = { batch = 8 }
+
+[[overrides]]
+min_load = 0.5
+weights = { standard = 2 }
+
+[tenants.acme]
+keys = ["sk-SECRET"]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(encoding, newline):
+    policy = parse_policy_file(FILE.replace("\n", newline).encode(encoding))
+    assert policy.tenant_by_key_hash == {hash_key("sk-SECRET"): "acme"}
+    assert "SECRET" not in str(policy.as_json())
+    assert parse_policy(policy.as_json()) == policy
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("[queue]\ncapacty = 5", "queue.capacty"),
+        ('[queue]\npolicy = "lifo"', "queue.policy"),
+        ('[queue]\ncapacity = "5"', "queue.capacity"),
+        ('[queue]\ntimezone = "Mars/Base"', "queue.timezone"),
+        ("[queue]\nthrottle_at = 0.95", "queue"),
+        ("[lanes.batch]\nweight = 0", "lanes.batch.weight"),
+        ("[lanes.batch]\nweight = nan", "lanes.batch.weight"),
+        ("[lanes.express]\nweight = 1", "lanes.express"),
+        ("[[overrides]]\nweights = {}\nstart = 22\nend = 6", "overrides[0].start"),
+        ('[tenants.a]\nkeys = "sk-SECRET"', "tenants.a.keys"),
+        ('[tenants.a]\nkeys = ["sk-SECRET "]', "tenants.a.keys[0]"),
+        ('[tenants.a]\nkeys = ["sha256:SECRET"]', "tenants.a.keys[0]"),
+        ('[tenants.a]\nkeys = ["SECRET"]\n[tenants.b]\nkeys = ["SECRET"]', "tenants"),
+        ("[tenants.a]\nkeys = [sk-SECRET]", None),
+    ],
+)
+def test_a_mistake_is_named_by_key_and_never_shows_a_secret(text, key):
+    with pytest.raises(InvalidPolicy) as caught:
+        parse_policy_file(text.encode())
+    assert caught.value.key == key
+    assert (key or "line 2") in str(caught.value) and "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("utc_hour", "waiting", "weights"),
+    [(12, 0, [16, 4, 1]), (13, 0, [16, 4, 8]), (20, 5000, [16, 2, 8]), (21, 4999, [16, 4, 1])],
+)
+def test_overrides_by_time_of_day_and_load(utc_hour, waiting, weights):
+    now = datetime(2030, 1, 1, utc_hour, tzinfo=UTC).timestamp()
+    rules = parse_policy_file(FILE.encode()).share_rules(now, waiting)
+    assert list(rules.lane_weights.values()) == weights
+
+
+def test_waiting_is_worth_priority_within_a_lane():
+    backlog = Backlog(ShareRules(aging_s=60))
+    jobs = [queued("old", 9, at=0), queued("urgent", 1, at=470), queued("late", 1, at=490)]
+    for job in jobs:
+        backlog.add(job)
+    assert list(map(backlog.position, jobs)) == [2, 1, 3]
+    backlog.set_rules(ShareRules(discipline="fcfs"))
+    assert list(map(backlog.position, jobs)) == [1, 2, 3]
+
+
+def test_a_position_counts_other_lanes_by_their_share():
+    backlog = Backlog(ShareRules())
+    for n in range(100):
+        backlog.add(queued(f"standard{n}", 5, at=n))
+        backlog.add(queued(f"batch{n}", 10, at=n))
+    assert backlog.position(queued("batch9", 10, at=9)) == 50
+    assert backlog.position(queued("standard39", 5, at=39)) == 50
+
+
+class Door:
+    def __init__(self, tenants=None, **queue):
+        self.policy = parse_policy({"queue": {"capacity": 100} | queue, "tenants": tenants or {}})
+        self.backlog = Backlog(ShareRules())
+        self.admission = Admission(self.backlog)
+        self.now, self.shed = 0.0, []
+
+    def offer(self, lane, count=1, tenant="a", tokens=10):
+        """The last job's lane, or its refusal."""
+        for _ in range(count):
+            self.now += 1e-6
+            name = str(self.now)
+            try:
+                seat = self.admission.admit(name, Lane(lane), tenant, tokens, self.policy, self.now)
+            except Refusal as refusal:
+                self.refusal = refusal
+                return (refusal.status, refusal.code, refusal.reason)
+            if seat.displaces:
+                self.shed.append(seat.displaces)
+                self.backlog.discard(seat.displaces.id)
+            shape = {"tenant": tenant, "demoted": seat.lane != lane, "prompt_lengths": (tokens,)}
+            job = queued(name, USUAL_PRIORITY[seat.lane], self.now, **shape)
+            self.backlog.add(job)
+            self.admission.observe(job, job.spec, self.policy)
+        return seat.lane
+
+    def serve(self, lane, seconds=0.0):
+        job = next(job for job in self.backlog if job.spec.lane == lane)
+        self.backlog.discard(job.id)
+        for event in (wire.Started(job.id, 1, "w"), wire.Cancelled(job.id, "")):
+            self.admission.observe(fold(job, event, self.now), event, self.policy)
+            self.now += seconds / 2
+
+
+def test_the_stages_of_backpressure():
+    door = Door()
+    assert door.offer("batch", 70) == "batch"
+    assert door.offer("batch") == (429, "throttled", "backpressure")
+    assert door.offer("interactive", 19) == "interactive"
+    assert door.offer("batch") == (429, "throttled", "backpressure")
+    door.offer("interactive")
+    assert door.offer("batch") == (503, "queue_full", "backpressure")
+    # Its reserve.
+    assert door.offer("standard") == "standard"
+    assert door.offer("standard") == (503, "queue_full", "backpressure")
+
+    door.offer("interactive", 9)
+    newest_first = [job for job in reversed(door.backlog) if job.spec.lane == "batch"]
+    assert door.offer("interactive", 31) == "interactive"
+    assert door.offer("interactive", 40) == "standard"
+    assert door.shed[:70] == newest_first and door.shed[70].spec.lane == "standard"
+    assert door.offer("interactive") == (503, "queue_full", "capacity")
+    assert door.backlog.lane_depth == {"interactive": 60, "standard": 40, "batch": 0}
+
+
+def test_a_throttled_lane_is_admitted_as_fast_as_it_starts():
+    door = Door()
+    door.offer("batch", 70)
+    door.offer("interactive", 10)
+    door.serve("batch")
+    door.serve("interactive")
+    assert door.offer("batch") == "batch"
+    assert door.offer("batch")[0] == 429
+
+
+def test_retry_after_follows_the_drain_rate():
+    door = Door()
+    door.offer("batch", 70)
+    for _ in range(20):
+        door.serve("batch", seconds=0.5)
+    door.offer("interactive", 45)
+    assert door.offer("batch")[0] == 503
+    # 26 jobs have to go, at two a second.
+    assert door.refusal.retry_after_s == pytest.approx(13, rel=0.01)
+
+
+def test_jobs_that_are_still_being_written_count():
+    door = Door(capacity=2)
+    door.offer("batch")
+    seats = [door.admission.admit(n, Lane.INTERACTIVE, "a", 1, door.policy, 0) for n in "xy"]
+    assert [bool(seat.displaces) for seat in seats] == [False, True]
+    assert door.offer("interactive") == (503, "queue_full", "capacity")
+    door.admission.vacate("x")
+    assert door.offer("interactive") == "interactive"
+
+
+def test_caps_on_a_tenant_and_on_tokens():
+    door = Door({"a": {"max_queued": 3}}, max_queued_tokens=1000)
+    assert door.offer("standard", 4) == (429, "throttled", "tenant_cap")
+    assert door.offer("standard", tenant="b", tokens=870) == "standard"
+    assert door.offer("standard", tenant="b") == (503, "queue_full", "queued_tokens")
+    assert door.offer("interactive", tenant="b", tokens=100) == "interactive"
+    assert door.offer("interactive", tenant="b") == (503, "queue_full", "queued_tokens")
+
+
+def test_rate_limits_refill_and_count_output():
+    limits, settings = RateLimits(), Tenant(requests_per_minute=2, tokens_per_minute=600)
+
+    def wait_s(key, tokens, now):
+        caller = Caller("a", settings, key)
+        try:
+            limits.check(caller, tokens, now)
+        except Refusal as refusal:
+            return refusal.reason, refusal.retry_after_s
+        return limits.charge(caller, tokens, "job")
+
+    assert [wait_s("one", 1, 0), wait_s("one", 1, 0)] == [None, None]
+    assert wait_s("one", 1, 10) == ("requests_per_minute", pytest.approx(20))
+    assert wait_s("one", 1, 31) is wait_s("two", 500, 0) is None
+    job = queued()
+    job.choices[0].token_ids = [1] * 200
+    limits.settle(job, 0, 600)
+    assert wait_s("two", 50, 0) == ("tokens_per_minute", pytest.approx(15))

@@ -1,0 +1,118 @@
+"""Edits of the policy file, and secrets that come from the environment."""
+
+import os
+import subprocess
+
+import pytest
+
+from devkit.processes import FAIRLANE
+from fairlane.api.http.auth import identify
+from fairlane.core.policy_edits import Conflict, apply_edit
+from fairlane.core.policy_secrets import expand_secrets
+from fairlane.schemas.errors import Refusal
+from fairlane.schemas.policy import InvalidPolicy, hash_key, parse_policy, parse_policy_file
+
+from ..api.test_tenants import POLICY, accepts, configured
+from ..deployment import eventually
+
+FILE = '[tenants.a]\nkeys = ["old", "kept"]\n[tenants.b]\nkeys = ["b"]\n'
+ROTATED = FILE.replace('"old"', '"new"')
+
+
+def applied(before, after, in_force, revoked=()):
+    texts = [text and parse_policy_file(text.encode()) for text in (before, after, in_force)]
+    return apply_edit(*texts, list(map(hash_key, revoked)))
+
+
+@pytest.mark.parametrize(
+    ("after", "in_force", "expected"),
+    [
+        (FILE + "[lanes.batch]\nweight = 2", ROTATED, ROTATED + "[lanes.batch]\nweight = 2"),
+        (FILE.replace("kept", "x"), ROTATED, ROTATED.replace('"new", "kept"', '"x", "new"')),
+        (FILE + "weight = 2", FILE + "max_queued = 5", FILE + "max_queued = 5\nweight = 2"),
+        (FILE + "weight = 2", FILE + "weight = 3", FILE + "weight = 2"),
+        (FILE.partition("[tenants.b]")[0], FILE + "weight = 3", FILE.partition("[tenants.b]")[0]),
+        (ROTATED, FILE + "[tenants.c]", ROTATED + "[tenants.c]"),
+        (ROTATED, FILE.partition("[tenants.b]")[0], ROTATED.partition("[tenants.b]")[0]),
+    ],
+)
+def test_an_edit_applies_only_what_it_changed(after, in_force, expected):
+    assert applied(FILE, after, in_force) == parse_policy_file(expected.encode())
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "in_force", "key"),
+    [
+        (ROTATED, FILE, ROTATED, "tenants.a.keys"),
+        (None, FILE + "weight = 2", ROTATED, "tenants.a.keys"),
+        (FILE, FILE + "weight = 2", FILE.partition("[tenants.b]")[0], "tenants.b"),
+        (FILE, FILE.replace('["b"]', '["new"]'), ROTATED, "tenants"),
+    ],
+)
+def test_an_edit_that_would_undo_an_admin_s_change_is_refused_by_name(before, after, in_force, key):
+    with pytest.raises(Conflict) as conflict:
+        applied(before, after, in_force, revoked=["old"])
+    assert conflict.value.key == key and key in str(conflict.value)
+
+
+def test_keys_and_webhook_secrets_are_expanded():
+    settings = {"tenants": {"a": {"keys": ["sk-${A}", "a$b"], "webhook": {"secret": "${B}"}}}}
+    assert expand_secrets(settings, {"A": "one\n", "B": "two"})
+    assert settings["tenants"]["a"] == {"keys": ["sk-one", "a$b"], "webhook": {"secret": "two"}}
+
+
+@pytest.mark.parametrize("key", ["${UNSET}", "${EMPTY}", "${A:-SECRET}", "${A", "${NESTED}"])
+def test_a_variable_that_gives_no_secret_is_refused(key):
+    with pytest.raises(InvalidPolicy) as error:
+        environ = {"A": "SECRET", "EMPTY": " ", "NESTED": "${A}"}
+        expand_secrets({"tenants": {"a": {"keys": ["k", key]}}}, environ)
+    assert error.value.key == "tenants.a.keys[1]" and "SECRET" not in str(error.value)
+
+
+def test_a_variable_s_name_that_was_stored_as_a_key_lets_nobody_in():
+    stored = parse_policy({"tenants": {"a": {"keys": [hash_key("${ACME_KEY}")]}}})
+    with pytest.raises(Refusal):
+        identify(stored, "Bearer ${ACME_KEY}", False)
+
+
+def set_policy(api, text, **variables):
+    command = [FAIRLANE, "policy", "set", "-", "--url", api.server.url, "--api-key", "sk-ops"]
+    env = os.environ | variables
+    return subprocess.run(command, input=text, env=env, capture_output=True, text=True)
+
+
+def test_a_revoked_key_stays_revoked_through_edits_and_restarts(on_kafka):
+    path = configured(on_kafka)
+    api = on_kafka.api("--config", path)
+    assert set_policy(api, POLICY.replace('"sk-acme"', '"sk-new"')).returncode == 0
+
+    def holds(api, weight):
+        ops = api.with_key("sk-ops")
+        eventually(
+            lambda: ops.get("/admin/policy").json()["lanes"] == {"batch": {"weight": weight}}
+        )
+        return accepts(api, "sk-new") and not accepts(api, "sk-acme")
+
+    path.write_text(POLICY + "[lanes.batch]\nweight = 2")
+    assert holds(api, 2)
+    for weight, data_dir in ((3, ".fairlane"), (4, "a-new-container")):
+        api.server.stop()
+        path.write_text(POLICY + f"[lanes.batch]\nweight = {weight}")
+        api = on_kafka.api("--config", path, "--data-dir", data_dir)
+        assert holds(api, weight)
+
+
+def test_variables_are_expanded_by_the_file_s_process_and_the_command_alone(on_kafka, monkeypatch):
+    text = POLICY.replace('"sk-acme"', '"${ACME_KEY}"')
+    unset = on_kafka.start("api", "--config", configured(on_kafka, text))
+    assert unset.process.wait() == 1 and "ACME_KEY, which is not set" in unset.output
+
+    monkeypatch.setenv("ACME_KEY", "sk-of-the-server")
+    api = on_kafka.api("--config", configured(on_kafka, text))
+    monkeypatch.delenv("ACME_KEY")
+    assert accepts(api, "sk-of-the-server") and not accepts(api, "${ACME_KEY}")
+    refused = api.with_key("sk-ops").put("/admin/policy", content=text)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "tenants.acme.keys[0]")
+    assert "ACME_KEY, which is not set" in set_policy(api, text).stderr
+    assert set_policy(api, text, ACME_KEY="sk-of-the-command").returncode == 0
+    assert accepts(api, "sk-of-the-command") and not accepts(api, "sk-of-the-server")

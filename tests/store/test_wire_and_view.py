@@ -1,0 +1,168 @@
+import json
+import time
+
+import pytest
+
+from fairlane.core.fold import Status
+from fairlane.core.roster import LEASE_S, Roster
+from fairlane.schemas import wire
+from fairlane.schemas.errors import FatalError
+from fairlane.schemas.lanes import Lane
+from fairlane.schemas.sampling import Sampling
+from fairlane.store.files import FileStore
+from fairlane.store.snapshots import Snapshots
+from fairlane.store.view import JobView
+from fairlane.store.view_file import Selection
+
+from ..builders import FINGERPRINT, accepted
+
+
+def test_records_round_trip_and_skip_unknown_fields():
+    ticket = wire.Ticket(1, "job", [[1, 2]], Sampling(5, logit_bias={7: 1.5}, stop=("é",)))
+    grown = json.loads(wire.encode(ticket)) | {"from_the_future": 1}
+    assert wire.decode(json.dumps(grown).encode(), wire.Ticket) == ticket
+
+
+def test_a_bad_event_is_named_without_its_value_and_spoils_no_other():
+    record = json.loads(wire.encode_events([accepted("one"), accepted("two")])[0])
+    record["events"][0]["lane"] = "SECRET"
+    events, problems = wire.decode_events(json.dumps(record).encode())
+    assert events == [wire.Unreadable("one", "field `lane` is not understood"), accepted("two")]
+    assert list(map(str, problems)) == ["field `lane` is not understood"]
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"\xff\x00", b"[]", b'{"v":2,"events":[7]}', b"[" * 99_999, b'{"v":1}']
+)
+def test_a_record_that_cannot_be_read_is_reported(data):
+    events, problems = wire.decode_events(data)
+    assert (events, len(problems)) == ([], 1)
+
+
+def test_a_large_batch_of_events_is_split_in_order():
+    events = [wire.Output(str(n), 1, "w", 0, 0, [1], "x" * 10_000) for n in range(200)]
+    records = wire.encode_events(events)
+    assert len(records) > 1 and max(map(len, records)) <= wire.MAX_RECORD_BYTES
+    assert [event for record in records for event in wire.decode_events(record)[0]] == events
+
+
+def test_fingerprints_compare_the_parts_that_both_know():
+    with_weights = wire.Fingerprint("tok", "tpl", "cfg", "one")
+    assert FINGERPRINT.mismatch(with_weights) is None
+    assert with_weights.mismatch(wire.Fingerprint("tok", "tpl", "cfg", "two")) == "weights"
+    assert FINGERPRINT.mismatch(wire.Fingerprint("tok", "other", "cfg")) == "template"
+
+
+def beats(roster, names, times):
+    for at in times:
+        for name in names:
+            roster.hear(wire.Heartbeat(1, name, LEASE_S), 1000.0 + at)
+
+
+def test_silence_counts_only_while_the_reader_is_listening():
+    roster = Roster("me")
+    beats(roster, ["peer", "me"], range(5))
+    # The broker was away for a minute.
+    beats(roster, ["me"], range(65, 74))
+    assert not roster.is_dead("peer") and not roster.is_dead("never-heard")
+    beats(roster, ["me"], range(74, 77))
+    assert roster.is_dead("peer") and roster.is_dead("never-heard")
+
+
+def filled_view(folder):
+    view = JobView(folder, "view", keep_results=True)
+    view.resume("topic", 0, 0)
+    view.apply(0, 1.0, [accepted("ended"), accepted("live", priority=10)])
+    for offset, name in enumerate(("ended", "live"), 1):
+        piece = wire.Output(name, 1, "w", 0, 0, [5], "text", "stop")
+        view.apply(offset, 2.0, [wire.Started(name, 1, "w"), piece])
+    view.apply(3, 3.0, [wire.Completed("ended", 1, "w", [1])])
+    return view
+
+
+def test_a_reopened_view_goes_on_where_it_stopped(tmp_path):
+    view = filled_view(tmp_path)
+    jobs = [view.get("ended"), view.get("live")]
+    view.close()
+    view, restored = JobView(tmp_path, "view", keep_results=True), []
+    view.listener = lambda job, event: restored.append(job.id)
+    assert view.resume("topic", 0, 9) == 4
+    assert [view.get("ended"), view.get("live")] == jobs
+    assert restored == ["live"]
+
+
+@pytest.mark.parametrize("extent", [("recreated", 0, 9), ("topic", 7, 9), ("topic", 0, 2)])
+def test_a_view_that_does_not_match_the_topic_is_rebuilt(tmp_path, extent):
+    filled_view(tmp_path).close()
+    view = JobView(tmp_path, "view", keep_results=True)
+    assert view.resume(*extent) == extent[1]
+    assert view.get("ended") is view.get("live") is None
+
+
+def test_a_damaged_view_is_rebuilt(tmp_path):
+    filled_view(tmp_path).close()
+    (tmp_path / "view.0.sqlite").write_bytes(b"not a database" * 1000)
+    assert JobView(tmp_path, "view", keep_results=True).resume("topic", 0, 9) == 0
+
+
+def started(folder, snapshots, *extent):
+    view = JobView(folder, "view", keep_results=True, snapshots=snapshots)
+    view.prepare(*extent)
+    return view, view.resume(*extent)
+
+
+def test_a_new_view_starts_from_the_latest_whole_snapshot(tmp_path):
+    view, snapshots = filled_view(tmp_path), Snapshots(FileStore(str(tmp_path / "files")))
+    for offset in (4, 5, 6):
+        view.apply(offset, 4.0, [accepted(f"job{offset}")])
+        view.save()
+        snapshots.write(view.file)
+    newest, _ = snapshots.newest_first("topic")
+
+    fresh, offset = started(tmp_path / "1", snapshots, "topic", 0, 9)
+    assert (offset, fresh.live, fresh.get("ended")) == (7, view.live, view.get("ended"))
+    assert started(tmp_path / "2", snapshots, "recreated", 0, 9)[1] == 0
+    assert started(tmp_path / "3", snapshots, "topic", 8, 9)[1] == 8
+    path = tmp_path / "files" / newest.name
+    path.write_bytes(path.read_bytes()[:-100])
+    assert started(tmp_path / "4", snapshots, "topic", 0, 9)[1] == 6
+    snapshots.delete(before=time.time() + 1)
+    assert started(tmp_path / "5", snapshots, "topic", 0, 9)[1] == 0
+
+
+def test_two_processes_never_share_a_view_file(tmp_path):
+    first = filled_view(tmp_path)
+    assert JobView(tmp_path, "view", keep_results=True).get("ended") is None
+    assert first.get("ended").status == "completed"
+
+
+@pytest.mark.parametrize("saved", [True, False])
+def test_pages_filter_and_old_jobs_are_pruned(tmp_path, saved):
+    view = filled_view(tmp_path)
+
+    if saved:
+        view.save()
+
+    def ids(tenant="a", now=10, **filters):
+        return [job.id for job in view.page(Selection(tenant, **filters), now, 10)]
+
+    assert ids() == ["live", "ended"]
+    assert ids(status=Status.COMPLETED) == ids(after=view.get("live")) == ["ended"]
+    assert ids(lane=Lane.BATCH) == ids(now=1004) == ["live"]
+    assert ids(tenant="b") == []
+    view.apply(4, 4000.0, [])
+    view.close()
+    assert JobView(tmp_path, "view", keep_results=True).get("ended") is None
+
+
+def test_the_file_store_keeps_tickets_until_they_are_old(tmp_path):
+    files = FileStore(f"file://{tmp_path}/new")
+    name = files.put_ticket(b"data")
+    files.delete_job_files(before=time.time())
+    assert FileStore(str(tmp_path / "new")).read(name) == b"data"
+    assert FileStore(str(tmp_path / "new")).marker == files.marker
+    files.delete_job_files(before=time.time() + 2 * 86400)
+    with pytest.raises(FileNotFoundError):
+        files.read(name)
+    with pytest.raises(FatalError, match="--files-url"):
+        FileStore("nonsense://bucket")

@@ -1,0 +1,123 @@
+"""`fairlane run`, as a real process."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from devkit.processes import FAIRLANE, Server
+
+from ..deployment import Deployment, eventually
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture(scope="module")
+def api(tmp_path_factory, tiny):
+    with Deployment(tmp_path_factory.mktemp("run"), tiny, []) as deployment:
+        yield deployment.api("--max-model-len", 500, "--max-num-seqs", 8, role="serve")
+
+
+def run(folder, *words):
+    command = [FAIRLANE, "run", *map(str, words)]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr
+    return done.returncode, done.stdout + done.stderr
+
+
+def rows_of(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_an_interrupted_run_carries_on_and_then_retries_only_what_failed(api, tmp_path):
+    texts = [f"Row {n}" for n in range(300)]
+    table = "id,text\n" + "".join(f"{n:04},{text}\n" for n, text in enumerate(texts))
+    (tmp_path / "in.csv").write_text(table.replace("Row 7\n", "word " * 600 + "\n"))
+    words = [
+        "in.csv",
+        "-o",
+        "out.csv",
+        "--prompt",
+        "{text}",
+        "--max-tokens",
+        20,
+        "--url",
+        api.base_url,
+    ]
+
+    def batches():
+        return api.get("/v1/batches").json()["data"]
+
+    with Server([FAIRLANE, "run", *words], tmp_path) as first:
+        eventually(lambda: any(each["request_counts"]["completed"] for each in batches()))
+        first.process.send_signal(signal.SIGINT)
+        assert (first.process.wait(), "carries on" in first.output) == (130, True)
+    code, said = run(tmp_path, *words)
+    assert (code, len(batches())) == (3, 1)
+    assert "299 rows answered and 1 failed" in said
+    assert "context_length_exceeded, first on line 9" in said
+    before = rows_of(tmp_path / "out.csv")
+    assert [row["id"] for row in before] == [f"{n:04}" for n in range(300)]
+    assert [n for n, row in enumerate(before) if row["error"] or not row["answer"]] == [7]
+
+    (tmp_path / "in.csv").write_text(table)
+    assert run(tmp_path, *words)[0] == 0
+    assert batches()[0]["request_counts"]["total"] == 1
+    after = rows_of(tmp_path / "out.csv")
+    assert [row["answer"] for row in after[8:]] == [row["answer"] for row in before[8:]]
+    assert (list(after[7]), bool(after[7]["answer"])) == (["id", "text", "answer"], True)
+    assert (list(tmp_path.glob("*.fairlane")), api.get("/v1/files").json()["data"]) == ([], [])
+
+
+def test_requests_for_several_routes_come_back_in_order(api, tmp_path):
+    bodies = {
+        "/v1/completions": {"prompt": "Hi"},
+        "/v1/responses": {"input": "Hi", "max_tokens": 2},
+    }
+    lines = [
+        {"custom_id": f"{n} {url}", "method": "POST", "url": url, "body": body}
+        for n in range(3)
+        for url, body in bodies.items()
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert run(tmp_path, "in.jsonl", "-o", "out.jsonl", "--url", f"{api.base_url}/v1")[0] == 0
+    out = list(map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines()))
+    assert [each["custom_id"] for each in out] == [each["custom_id"] for each in lines]
+    assert [each["response"]["body"]["object"] for each in out] == [
+        "text_completion",
+        "response",
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("-o out.csv --prompt {body}", "the columns are 'id', 'text'"),
+        ("-o out.csv", "needs --prompt"),
+        ("-o in.csv --prompt {text}", "other than the input"),
+        ("-o out.csv --prompt {text} --model other", "Models served: tiny"),
+        ("-o out.csv --prompt {text} --schema bad.json --max-tokens 9", "Invalid type"),
+    ],
+)
+def test_a_mistake_is_one_line_before_any_work(api, tmp_path, words, complaint):
+    (tmp_path / "in.csv").write_text("id,text\n1,a\n")
+    (tmp_path / "bad.json").write_text('{"type": "nope"}')
+    code, said = run(tmp_path, "in.csv", *words.split(), "--url", api.base_url)
+    assert (code in (1, 2), said.count("\n"), complaint in said) == (True, 1, True), said
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.json", "in.csv"]
+
+
+def test_the_docs_example_runs_on_a_service_of_its_own(tmp_path):
+    page = (DOCS / "batches.md").read_text()
+    command = re.search(r"```sh\n.*?fairlane run (.*?)```", page, re.S)[1].replace("\\\n", "")
+    shutil.copytree(DOCS / "examples", tmp_path / "docs" / "examples")
+    code, said = run(tmp_path, *shlex.split(command))
+    assert code == 0, said
+    assert (tmp_path / "report.csv").read_text() == re.search(r"```csv\n(.*?)```", page, re.S)[1]

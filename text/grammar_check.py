@@ -1,0 +1,90 @@
+"""Tries out callers' grammars in a process of its own.
+
+A few kilobytes of grammar can overflow the compiler's stack or keep it busy for minutes. That must
+cost its sender a 400, and nobody else an API replica or an engine.
+"""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from ..schemas.errors import Refusal
+
+_CPU_S = 2
+_MEMORY_BYTES = 4 * 1024**3
+_STACK_BYTES = 2 * 1024**2
+_IDLE_S = 600
+_REMEMBERED = 256
+
+
+class GrammarCheck:
+    """The process starts when it is first needed, and leaves when it has long been idle."""
+
+    def __init__(self, tokenizer: Path, vocab_size: int) -> None:
+        self._command = [sys.executable, "-P", "-m", __name__, str(tokenizer), str(vocab_size)]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        self.problem = lru_cache(_REMEMBERED)(self._problem)
+
+    def _problem(self, grammar: str) -> str:
+        """What is wrong with the grammar, or nothing. Blocks."""
+        with self._lock:
+            if (answer := self._ask(grammar) if self._process else None) is None:
+                # The last process may have ended for some other reason than this grammar.
+                self._start()
+                answer = self._ask(grammar)
+        return f"it is too complex to compile within {_CPU_S} s" if answer is None else answer
+
+    def _start(self) -> None:
+        pipe, silent = subprocess.PIPE, subprocess.DEVNULL
+        self._process = subprocess.Popen(
+            self._command, stdin=pipe, stdout=pipe, stderr=silent, start_new_session=True
+        )
+        if self._ask('start: "a"') != "":
+            message = "Structured output cannot be used with this model's tokenizer."
+            raise Refusal(400, "unsupported_parameter", message)
+
+    def _ask(self, grammar: str) -> str | None:
+        process = self._process
+        assert process and process.stdin and process.stdout
+        with suppress(OSError):
+            process.stdin.write(json.dumps(grammar).encode() + b"\n")
+            process.stdin.flush()
+            if line := process.stdout.readline():
+                return json.loads(line)
+        self._process = None
+        process.kill()
+        with suppress(OSError):
+            process.communicate()
+        return None
+
+
+def _answer() -> None:
+    from .grammar_compiler import Compiler
+
+    compiler = Compiler(Path(sys.argv[1]).read_text("utf-8-sig"), int(sys.argv[2]))
+    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, _MEMORY_BYTES)):
+        with suppress(ValueError, OSError):
+            resource.setrlimit(limit, (value, value))
+    for line in sys.stdin:
+        # Unhandled, either timer ends the process, even inside native code.
+        signal.alarm(_IDLE_S)
+        signal.setitimer(signal.ITIMER_PROF, _CPU_S)
+        matcher = compiler.compile(json.loads(line))
+        if not (problem := matcher.get_error()):
+            matcher.compute_logit_bias()
+            problem = "no text can match it, or it is too complex" if matcher.is_error() else ""
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(problem), flush=True)
+
+
+if __name__ == "__main__":
+    # An engine's steps run on its main thread, whose stack is larger than this.
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_answer).start()
