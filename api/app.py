@@ -12,7 +12,7 @@ from ..protocols.responses.routes import add_response_routes
 from ..schemas.errors import BrokerUnavailable, RecordTooLarge, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
 from .http.incoming import Door
-from .http.open_requests import VisitMiddleware
+from .http.open_requests import OpenRequestMiddleware
 from .http.outgoing import error_response
 from .openapi import complete_document
 from .routes.admin import add_admin_routes
@@ -46,7 +46,7 @@ def create_app(door: Door) -> FastAPI:
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, StartOver, Exception):
         app.add_exception_handler(kind, _answer)
-    app.add_middleware(VisitMiddleware, door.visits)
+    app.add_middleware(OpenRequestMiddleware, door.visits)
     complete_document(app)
     return app
 

@@ -12,9 +12,10 @@ from typing import Protocol
 
 from ..broker.client import Member
 from ..core.backlog import Backlog
-from ..core.batch_fold import BatchState, Phase, row_cancellations
-from ..protocols.lazy_json import Writing
+from ..core.batch_fold import row_cancellations
+from ..protocols.lazy_json import LazyJson
 from ..schemas import wire
+from ..schemas.batches import BatchState, Phase
 from ..schemas.errors import BrokerUnavailable, Refusal
 from ..store.files import FileStore
 from ..store.view import JobView
@@ -46,7 +47,7 @@ class Desk(Protocol):
 
     def succeeded(self, batch: BatchState, position: int) -> bool: ...
 
-    async def line(self, batch: BatchState, position: int) -> Writing:
+    async def line(self, batch: BatchState, position: int) -> LazyJson:
         """An uncollected row's line in the results."""
         ...
 
@@ -208,7 +209,7 @@ class _Feed:
     async def _collect(self) -> None:
         batch, desk = self._batch, self._feeder.desk
         number, positions = len(batch.segments), []
-        lines: dict[bool, list[Writing]] = {True: [], False: []}
+        lines: dict[bool, list[LazyJson]] = {True: [], False: []}
         size = 0
         for position in list(islice(batch.uncollected, 2 * _SEGMENT_ROWS)):
             if size > _FEED_BYTES or position not in batch.uncollected:
@@ -219,9 +220,9 @@ class _Feed:
             size += len(line.text) + 8 * line.values
             await asyncio.sleep(0)
 
-        def put(writings: list[Writing]) -> str | None:
-            chunks = chain.from_iterable(each.chunks() for each in writings)
-            return self.files.put_lines(chunks) if writings else None
+        def put(pieces: list[LazyJson]) -> str | None:
+            chunks = chain.from_iterable(each.chunks() for each in pieces)
+            return self.files.put_lines(chunks) if pieces else None
 
         segment = await asyncio.to_thread(lambda: wire.Segment(put(lines[True]), put(lines[False])))
         await self._publish(wire.BatchCollected(batch.id, number, tuple(positions), segment))

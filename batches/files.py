@@ -8,8 +8,8 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from ..core.batch_fold import MAX_ROWS, BatchState, Phase, row_id
 from ..schemas import wire
+from ..schemas.batches import MAX_ROWS, BatchState, Phase, row_id
 from ..store.files import FileStore, batch_folder
 from ..store.uploads import Uploads, file_id
 from .input import Row, read_rows

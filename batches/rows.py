@@ -11,11 +11,11 @@ from ..api.jobs.intake import Order
 from ..api.jobs.lookup import Found, ModelQueue
 from ..api.jobs.preparer import Service, Submission
 from ..api.jobs.replies import failure
-from ..core.batch_fold import BatchState
-from ..core.fold import JobState, Status
-from ..protocols.lazy_json import Writing, write
+from ..protocols.lazy_json import LazyJson, write
 from ..schemas import wire
+from ..schemas.batches import BatchState
 from ..schemas.errors import RecordTooLarge, Refusal, invalid
+from ..schemas.jobs import JobState, Status
 from ..schemas.lanes import USUAL_PRIORITY, Lane
 from ..schemas.policy import Tenant
 from ..schemas.requests import GenerationRequest, JobRequest
@@ -61,7 +61,7 @@ class BatchDesk:
         job = self._job(batch, position)
         return job is not None and job.status is Status.COMPLETED
 
-    async def line(self, batch: BatchState, position: int) -> Writing:
+    async def line(self, batch: BatchState, position: int) -> LazyJson:
         job, refused = self._job(batch, position), batch.uncollected.get(position)
         outcome: dict[str, Any]
         if refused:

@@ -18,13 +18,14 @@ from ..core.demand import Demand
 from ..core.dispatch.dispatcher import Dispatcher
 from ..core.dispatch.fleet import Fleet
 from ..core.dispatch.room import Holding
-from ..core.fold import MAX_LIFE_S, JobState, Status, expiry, fold
-from ..core.ledger import Flow
+from ..core.fold import expiry, fold
 from ..engine.interface import Limits, Request, SequenceId
 from ..engine.scheduler.scheduler import Scheduler
 from ..engine.scheduler.sequence import Chunk
 from ..schemas import wire
 from ..schemas.errors import Refusal
+from ..schemas.flows import Flow
+from ..schemas.jobs import MAX_LIFE_S, JobState, Status
 from ..schemas.lanes import TOP_PRIORITY, USUAL_PRIORITY, Lane
 from ..schemas.sampling import Sampling
 from .scenario import FlowResult, Scenario, Traffic
@@ -110,19 +111,19 @@ class Simulation:
         policy, serial = self.scenario.policy, next(self._serial)
         job_id = f"job-{serial}"
         try:
-            seat = self._admission.admit(job_id, *flow, prompt_tokens, policy, self.now)
+            reservation = self._admission.admit(job_id, *flow, prompt_tokens, policy, self.now)
         except Refusal:
             self.results[flow].jobs["refused"] += 1
             return None
         self.results[flow].jobs["accepted"] += 1
         self.flow_of[job_id] = flow
-        demoted = seat.lane is not flow.lane
+        demoted = reservation.lane is not flow.lane
         spec = wire.Accepted(
             id=job_id,
             url=wire.Route.COMPLETIONS,
             tenant=flow.tenant,
-            lane=seat.lane,
-            priority=(TOP_PRIORITY if demoted else USUAL_PRIORITY)[seat.lane],
+            lane=reservation.lane,
+            priority=(TOP_PRIORITY if demoted else USUAL_PRIORITY)[reservation.lane],
             ttl_s=policy.ttl_s(flow.lane),
             timeout_s=MAX_LIFE_S,
             keep_s=0,
@@ -136,7 +137,9 @@ class Simulation:
             stream=flow.lane is Lane.INTERACTIVE,
             demoted=demoted,
         )
-        self.publish([wire.Shed(seat.displaces.id), spec] if seat.displaces else [spec])
+        self.publish(
+            [wire.Shed(reservation.displaces.id), spec] if reservation.displaces else [spec]
+        )
         return job_id
 
     def _advance(self, to: float) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import dataclass
 
-from ..core.fold import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
+from ..schemas.jobs import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
 from ..schemas.lanes import Lane
 from .log import Topic
 

@@ -15,7 +15,7 @@ from .settings import URL, flag
 
 
 @dataclass(frozen=True, slots=True)
-class Asker:
+class ServiceClient:
     url: str
     key: str | None
     as_json: bool
@@ -45,14 +45,14 @@ class Asker:
 
 
 def asking(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags, and passes the command an `Asker` first."""
+    """Adds the flags, and passes the command an `ServiceClient` first."""
 
     @flag("--url", "The service.", type=URL, metavar="URL", default="http://127.0.0.1:8000")
     @flag("--api-key", "Better given as FAIRLANE_API_KEY, which `ps` does not show.")
     @click.option("--json", "as_json", is_flag=True, help="Print the service's answer as it is.")
     @wraps(command)
     def wrapped(url: str, api_key: str | None, as_json: bool, **others: Any) -> None:
-        command(Asker(url, api_key, as_json), **others)
+        command(ServiceClient(url, api_key, as_json), **others)
 
     return wrapped
 

@@ -10,14 +10,14 @@ import click
 
 from ..schemas.errors import FatalError
 from ..schemas.lanes import Lane
-from .asking import Asker, asking, percent, print_table, say, seconds
+from .asking import ServiceClient, asking, percent, print_table, say, seconds
 
 LANE = click.Choice([lane.value for lane in Lane])
 
 
 @click.command()
 @asking
-def status(ask: Asker) -> None:
+def status(ask: ServiceClient) -> None:
     """Show each lane's queue and share, and the workers."""
     ask.show(ask("GET", "/v1/queue"), _print_status)
 
@@ -64,7 +64,7 @@ def lanes() -> None:
 @lanes.command()
 @click.argument("lane", type=LANE)
 @asking
-def pause(ask: Asker, lane: str) -> None:
+def pause(ask: ServiceClient, lane: str) -> None:
     """Start no more jobs in a lane. They are still accepted, and can expire."""
     ask.show(ask("POST", f"/admin/lanes/{lane}/pause"), lambda _: say(f"{lane} is paused"))
 
@@ -72,7 +72,7 @@ def pause(ask: Asker, lane: str) -> None:
 @lanes.command("resume")
 @click.argument("lane", type=LANE)
 @asking
-def resume_lane(ask: Asker, lane: str) -> None:
+def resume_lane(ask: ServiceClient, lane: str) -> None:
     """Start a paused lane's jobs again."""
     ask.show(ask("POST", f"/admin/lanes/{lane}/resume"), lambda _: say(f"{lane} is running"))
 
@@ -86,7 +86,7 @@ def workers() -> None:
 @click.argument("worker_id")
 @click.option("--wait", is_flag=True, help="Return only once it holds no job.")
 @asking
-def drain(ask: Asker, worker_id: str, wait: bool) -> None:
+def drain(ask: ServiceClient, worker_id: str, wait: bool) -> None:
     """Let a worker finish its jobs and take no more. It stays up."""
     worker = ask("POST", f"/admin/workers/{quote(worker_id, '')}/drain")
     while wait and worker["running"]:
@@ -99,7 +99,7 @@ def drain(ask: Asker, worker_id: str, wait: bool) -> None:
 @workers.command("resume")
 @click.argument("worker_id")
 @asking
-def resume_worker(ask: Asker, worker_id: str) -> None:
+def resume_worker(ask: ServiceClient, worker_id: str) -> None:
     """Let a drained worker take jobs again."""
     ask.show(ask("POST", f"/admin/workers/{quote(worker_id, '')}/resume"), _print_worker)
 
@@ -115,7 +115,7 @@ def policy() -> None:
 
 @policy.command("show")
 @asking
-def show_policy(ask: Asker) -> None:
+def show_policy(ask: ServiceClient) -> None:
     """Print the policy in force, as JSON that `policy set` takes."""
     click.echo(json.dumps(ask("GET", "/admin/policy"), indent=1))
 
@@ -124,7 +124,7 @@ def show_policy(ask: Asker) -> None:
 @click.argument("file", type=click.File("rb"))
 @click.option("--allow-removing-keys", is_flag=True, help="Go from some tenants to none.")
 @asking
-def set_policy(ask: Asker, file: IO[bytes], allow_removing_keys: bool) -> None:
+def set_policy(ask: ServiceClient, file: IO[bytes], allow_removing_keys: bool) -> None:
     """Replace the whole policy with a TOML or JSON file, or - for standard input.
 
     ${NAME} in a key or a webhook secret is taken from this command's environment.
@@ -156,6 +156,6 @@ def files() -> None:
 
 @files.command()
 @asking
-def adopt(ask: Asker) -> None:
+def adopt(ask: ServiceClient) -> None:
     """Replace a file store that is lost with that of the API replica at --url."""
     ask.show(ask("POST", "/admin/files/adopt"), lambda _: say("Its store is now the deployment's."))

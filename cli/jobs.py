@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 import click
 
-from ..core.fold import Status
-from .asking import Asker, asking, print_table, say, seconds
+from ..schemas.jobs import Status
+from .asking import ServiceClient, asking, print_table, say, seconds
 from .controls import LANE
 
 _limit = click.option("--limit", type=click.IntRange(1, 100), default=20, show_default=True)
@@ -28,7 +28,7 @@ def jobs() -> None:
 @_limit
 @_after
 @asking
-def list_jobs(ask: Asker, all_tenants: bool, **query: Any) -> None:
+def list_jobs(ask: ServiceClient, all_tenants: bool, **query: Any) -> None:
     """Your jobs, newest first."""
     path = "/admin/jobs" if all_tenants or query["tenant"] else "/v1/jobs"
     ask.show(ask("GET", path, query), _print_jobs)
@@ -37,7 +37,7 @@ def list_jobs(ask: Asker, all_tenants: bool, **query: Any) -> None:
 @jobs.command()
 @click.argument("job_id")
 @asking
-def show(ask: Asker, job_id: str) -> None:
+def show(ask: ServiceClient, job_id: str) -> None:
     """A job's history, why it waits, and its answer. An admin sees others' without the answer."""
     timeline, is_own = _own_or_any(ask, "GET", job_id, "timeline")
     job = ask("GET", _path(job_id)) if is_own else timeline["job"]
@@ -50,7 +50,7 @@ def show(ask: Asker, job_id: str) -> None:
 @click.option("--tenant", help="Admins: all of this tenant's unfinished jobs and batches.")
 @click.option("--lane", type=LANE, help="Admins: all in this lane.")
 @asking
-def cancel(ask: Asker, job_id: str | None, **scope: str | None) -> None:
+def cancel(ask: ServiceClient, job_id: str | None, **scope: str | None) -> None:
     """Cancel one job, or all of a tenant or lane."""
     if (job_id is None) == all(each is None for each in scope.values()):
         raise click.UsageError("give a job's id, or else --tenant, --lane or both")
@@ -65,7 +65,7 @@ def cancel(ask: Asker, job_id: str | None, **scope: str | None) -> None:
 @jobs.command()
 @click.argument("job_id")
 @asking
-def retry(ask: Asker, job_id: str) -> None:
+def retry(ask: ServiceClient, job_id: str) -> None:
     """Run a job that has ended again, as a new job."""
     ask.show(ask("POST", f"{_path(job_id)}/retry"), _print_status)
 
@@ -79,7 +79,7 @@ def dead_letters() -> None:
 @_limit
 @_after
 @asking
-def list_dead_letters(ask: Asker, **query: Any) -> None:
+def list_dead_letters(ask: ServiceClient, **query: Any) -> None:
     """Every tenant's, newest first."""
     ask.show(ask("GET", "/admin/dead-letters", query), _print_jobs)
 
@@ -87,7 +87,7 @@ def list_dead_letters(ask: Asker, **query: Any) -> None:
 @dead_letters.command("retry")
 @click.argument("job_id")
 @asking
-def retry_dead_letter(ask: Asker, job_id: str) -> None:
+def retry_dead_letter(ask: ServiceClient, job_id: str) -> None:
     """Run one again, as a new job of the same tenant."""
     ask.show(ask("POST", f"{_path(job_id, '/admin/dead-letters')}/retry"), _print_status)
 
@@ -96,7 +96,7 @@ def _path(job_id: str, base: str = "/v1/jobs") -> str:
     return f"{base}/{quote(job_id.strip(), '') or '-'}"
 
 
-def _own_or_any(ask: Asker, method: str, job_id: str, action: str) -> tuple[Any, bool]:
+def _own_or_any(ask: ServiceClient, method: str, job_id: str, action: str) -> tuple[Any, bool]:
     """The answer, and whether the job is the caller's own."""
     from ..table_runner.remote import Refused
 

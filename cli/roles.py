@@ -13,7 +13,7 @@ from typing import Any
 
 from ..api.app import create_app
 from ..api.http.incoming import Door
-from ..api.http.open_requests import VisitLimits, Visits
+from ..api.http.open_requests import OpenRequests, RequestLimits
 from ..api.jobs.preparer import Service
 from ..api.store_identity import claim_if_first, follow_store, watch_store
 from ..api.webhooks import WebhookSender
@@ -195,7 +195,7 @@ class Process:
         may_be_open = listener.is_loopback or http.allow_open
         # One tenant may hold half, which must be room for any body.
         buffered = max(http.max_buffered_bytes, 2 * http.max_body_bytes)
-        visits = Visits(VisitLimits(http.max_connections, buffered, http.body_timeout_s))
+        visits = OpenRequests(RequestLimits(http.max_connections, buffered, http.body_timeout_s))
         door = Door(service, visits, http.max_body_bytes, may_be_open)
         server = HttpServer(create_app(door), listener)
         self._stack.push_async_callback(_drain, server, service)

@@ -34,7 +34,7 @@ class _Choice:
     withheld: list[wire.Event] | None = None
 
 
-class Run:
+class Attempt:
     def __init__(self, holding: Holding, worker: str) -> None:
         self.job = holding.job
         self.attempt = holding.attempt

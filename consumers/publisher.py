@@ -8,7 +8,7 @@ from ..broker.client import Member
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, RecordTooLarge
 from ..store.files import FileStore
-from .attempt import Run
+from .attempt import Attempt
 from .spiller import Spiller
 
 logger = logging.getLogger("fairlane.worker")
@@ -20,24 +20,24 @@ _EVERY_S = 0.06
 
 class Publisher:
     def __init__(
-        self, member: Member, model: str, files: FileStore, on_lost: Callable[[Run], None]
+        self, member: Member, model: str, files: FileStore, on_lost: Callable[[Attempt], None]
     ) -> None:
         self._spiller = Spiller(files, self._write)
         self._member = member
         self._model = model
         self._on_lost = on_lost
-        self._waiting: dict[str, Run] = {}
+        self._waiting: dict[str, Attempt] = {}
         self._due = asyncio.Event()
         self._writing = asyncio.Lock()
         self._written_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, run: Run) -> None:
+    def add(self, run: Attempt) -> None:
         self._waiting[run.job.id] = run
         if run.is_pressing:
             self._due.set()
 
-    def discard(self, run: Run) -> None:
+    def discard(self, run: Attempt) -> None:
         self._waiting.pop(run.job.id, None)
         self._spiller.discard(run)
 
@@ -75,7 +75,7 @@ class Publisher:
             direct = {run: e for run, e in drained.items() if not self._spiller.take(run, e)}
             await self._write(list(direct), [each for events in direct.values() for each in events])
 
-    async def _write(self, runs: list[Run], events: list[wire.Event]) -> None:
+    async def _write(self, runs: list[Attempt], events: list[wire.Event]) -> None:
         if not events:
             return
         try:

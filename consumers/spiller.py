@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..schemas import wire
 from ..store.files import FileStore
-from .attempt import Run
+from .attempt import Attempt
 
 logger = logging.getLogger("fairlane.worker")
 
@@ -23,16 +23,16 @@ _FINISH_S = 5.0
 
 class Spiller:
     def __init__(
-        self, files: FileStore, write: Callable[[list[Run], list[wire.Event]], Awaitable[None]]
+        self, files: FileStore, write: Callable[[list[Attempt], list[wire.Event]], Awaitable[None]]
     ) -> None:
         self._files = files
         self._write = write
         # While a run is here, all its events pass through here, which keeps them in order.
-        self._held: dict[Run, list[wire.Event]] = {}
+        self._held: dict[Attempt, list[wire.Event]] = {}
         self._work = asyncio.Event()
         self._idle = asyncio.Event()
 
-    def take(self, run: Run, events: list[wire.Event]) -> bool:
+    def take(self, run: Attempt, events: list[wire.Event]) -> bool:
         """False if the events can go straight to the log."""
         sizes = [_size(event) for event in events]
         fit = max(sizes, default=0) <= _EVENT_BYTES and run.inline_bytes + sum(sizes) <= _RUN_BYTES
@@ -44,7 +44,7 @@ class Spiller:
         self._work.set()
         return True
 
-    def discard(self, run: Run) -> None:
+    def discard(self, run: Attempt) -> None:
         self._held.pop(run, None)
 
     async def run(self) -> None:
@@ -61,7 +61,7 @@ class Spiller:
             async with asyncio.timeout(_FINISH_S):
                 await self._idle.wait()
 
-    async def _spill(self, run: Run) -> None:
+    async def _spill(self, run: Attempt) -> None:
         events = list(self._held.get(run, ()))
         try:
             stored = await asyncio.to_thread(lambda: list(map(self._stored, events)))

@@ -9,16 +9,17 @@ from ..broker.client import Member
 from ..broker.tickets import BadTicket, Tickets
 from ..core.dispatch.dispatcher import Dispatcher
 from ..core.dispatch.room import Holding
-from ..core.fold import MODEL_CHANGED, JobState, expiry
+from ..core.fold import expiry
 from ..engine.interface import Engine, EngineCrashed, Report, Request, SequenceId
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError
+from ..schemas.jobs import MODEL_CHANGED, JobState
 from ..schemas.lanes import Lane
 from ..store.files import FileStore
 from ..store.view import JobView
 from ..telemetry.job_log import log_job
 from ..text.model import Model
-from .attempt import Run
+from .attempt import Attempt
 from .offsets import OffsetCommitter
 from .publisher import Publisher
 
@@ -55,7 +56,7 @@ class Worker:
         self._publisher = Publisher(member, model.name, files, self._drop)
         self._offsets = OffsetCommitter(member, model.name, view)
         # A run stays here until the fold shows that the job has ended or is no longer ours.
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, Attempt] = {}
         self._may_claim = asyncio.Event()
         self._stopping = False
         view.listener = self._on_change
@@ -156,14 +157,14 @@ class Worker:
         dispatcher.settle(now, report.unserved)
         self._publisher.end_step(now)
 
-    def _pass_on(self, run: Run, now: float) -> None:
+    def _pass_on(self, run: Attempt, now: float) -> None:
         if run.finished:
             self._dispatcher.let_go(run.job)
             self._may_claim.set()
         if run.is_due(now):
             self._publisher.add(run)
 
-    def _open_run(self, sequence_id: SequenceId) -> Run | None:
+    def _open_run(self, sequence_id: SequenceId) -> Attempt | None:
         run = self._runs.get(sequence_id.job)
         return run if run and run.attempt == sequence_id.attempt and not run.closed else None
 
@@ -258,7 +259,7 @@ class Worker:
                 self._may_claim.set()
 
     def _begin(self, claim: Holding, ticket: wire.Ticket | BadTicket) -> list[Request]:
-        run = self._runs[claim.job.id] = Run(claim, self._member.id)
+        run = self._runs[claim.job.id] = Attempt(claim, self._member.id)
         log_job(claim.job, "started", worker=self._member.id, attempt=claim.attempt)
         requests: list[Request] = []
         if isinstance(ticket, BadTicket):
@@ -276,12 +277,12 @@ class Worker:
     def _share_ledger(self) -> None:
         self._engine.set_shares(self._dispatcher.ledger, self._dispatcher.waiting_flows())
 
-    def _release(self, run: Run, crashed: bool = False) -> None:
+    def _release(self, run: Attempt, crashed: bool = False) -> None:
         self._engine.abort(run.sequence_ids)
         run.release(crashed)
         self._publisher.add(run)
 
-    def _drop(self, run: Run) -> None:
+    def _drop(self, run: Attempt) -> None:
         if self._runs.get(run.job.id) is not run:
             return
         del self._runs[run.job.id]

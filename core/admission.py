@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from ..schemas import wire
 from ..schemas.errors import Refusal
+from ..schemas.jobs import JobState
 from ..schemas.lanes import Lane
 from ..schemas.policy import Policy
 from .backlog import Backlog
-from .fold import JobState
 from .meters import Meter
 
 # OpenAI's clients give up on a longer hint.
@@ -20,7 +20,7 @@ _STALLED_RETRY_AFTER_S = 30.0
 _MAX_PASSES = 16
 
 
-class Seat(NamedTuple):
+class Reservation(NamedTuple):
     """A place in the queue, held from the decision until the job's `accepted` is folded."""
 
     lane: Lane
@@ -31,12 +31,12 @@ class Seat(NamedTuple):
 
 
 class Admission:
-    """Pure. Seats count as queued, which makes the limits exact on one replica."""
+    """Pure. Reservations count as queued, which makes the limits exact on one replica."""
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        self._seats: dict[str, Seat] = {}
-        # For each seat, the job that is shed once that seat's job is known to be accepted.
+        self._reservations: dict[str, Reservation] = {}
+        # For each reservation, the job that is shed once its own is known to be accepted.
         self._doomed: dict[str, JobState] = {}
         self._passes: Counter[Lane] = Counter()
         self.drain = {lane: Meter() for lane in Lane}
@@ -44,7 +44,7 @@ class Admission:
     def observe(self, job: JobState, event: wire.Event | None, policy: Policy) -> None:
         lane, limits = job.spec.lane, policy.queue
         if isinstance(event, wire.Accepted):
-            self._seats.pop(job.id, None)
+            self._reservations.pop(job.id, None)
         elif isinstance(event, wire.Started) and job.attempt == 1:
             self.drain[lane].add(job.started_at or 0.0, 0)
             if self._backlog.lane_depth.total() >= _level(limits.throttle_at, limits.capacity):
@@ -56,14 +56,14 @@ class Admission:
 
     def admit(
         self, job_id: str, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
-    ) -> Seat:
-        """Raises `Refusal`. The caller must `vacate` once it has written the job, or has not."""
-        seat, takes_pass = self._decide(lane, tenant, tokens, policy, now)
+    ) -> Reservation:
+        """Raises `Refusal`. The caller must `release` once it has written the job, or has not."""
+        reservation, takes_pass = self._decide(lane, tenant, tokens, policy, now)
         self._passes[lane] -= takes_pass
-        self._seats[job_id] = seat
-        if seat.displaces:
-            self._doomed[job_id] = seat.displaces
-        return seat
+        self._reservations[job_id] = reservation
+        if reservation.displaces:
+            self._doomed[job_id] = reservation.displaces
+        return reservation
 
     def check(self, lane: Lane, tenant: str, policy: Policy, now: float) -> None:
         """Raises `Refusal` if a job of any size would be refused."""
@@ -71,22 +71,28 @@ class Admission:
 
     def _decide(
         self, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
-    ) -> tuple[Seat, bool]:
-        limits, seats = policy.queue, self._seats.values()
+    ) -> tuple[Reservation, bool]:
+        limits, reservations = policy.queue, self._reservations.values()
         self._doomed = {key: job for key, job in self._doomed.items() if job.id in self._backlog}
         doomed = self._doomed.values()
-        depths = self._backlog.lane_depth + Counter(seat.lane for seat in seats)
+        depths = self._backlog.lane_depth + Counter(
+            reservation.lane for reservation in reservations
+        )
         depths -= Counter(job.spec.lane for job in doomed)
         depth = depths.total()
         urgent = lane is Lane.INTERACTIVE
 
         cap = policy.tenants[tenant].max_queued if tenant in policy.tenants else None
-        mine = self._backlog.tenant_depth[tenant] + sum(seat.tenant == tenant for seat in seats)
+        mine = self._backlog.tenant_depth[tenant] + sum(
+            reservation.tenant == tenant for reservation in reservations
+        )
         if cap is not None and mine >= cap:
             message = f"This tenant has {mine} jobs waiting, and may have {cap}."
             raise self._refusal(429, "tenant_cap", message, mine - cap + 1, now, lane)
 
-        queued_tokens = self._backlog.prompt_tokens + sum(seat.tokens for seat in seats)
+        queued_tokens = self._backlog.prompt_tokens + sum(
+            reservation.tokens for reservation in reservations
+        )
         token_cap = int(limits.max_queued_tokens * (1 if urgent else limits.refuse_at))
         if depth and queued_tokens + tokens > token_cap:
             message = f"The queue holds {queued_tokens} prompt tokens, and may hold {token_cap}."
@@ -112,10 +118,10 @@ class Admission:
 
         if urgent and depths[lane] >= _level(limits.interactive_quota, limits.capacity):
             lane = Lane.STANDARD
-        return Seat(lane, tenant, tokens, victim), takes_pass
+        return Reservation(lane, tenant, tokens, victim), takes_pass
 
-    def vacate(self, job_id: str) -> None:
-        self._seats.pop(job_id, None)
+    def release(self, job_id: str) -> None:
+        self._reservations.pop(job_id, None)
         self._doomed.pop(job_id, None)
 
     def drain_rate(self, now: float, lane: Lane | None = None) -> float:

@@ -7,9 +7,9 @@ from itertools import accumulate, chain
 
 from sortedcontainers import SortedList
 
+from ..schemas.flows import Flow, ShareRules
+from ..schemas.jobs import JobState
 from ..schemas.lanes import LANE_ORDER, Lane
-from .fold import JobState
-from .ledger import Flow, ShareRules
 
 # Lower goes first. The id only makes keys unique.
 Key = tuple[float, float, str]

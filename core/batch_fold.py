@@ -4,99 +4,9 @@ Rows are fed in one fixed order, and each event names the position that it conti
 replica may feed or collect at any time, and every row still gets exactly one outcome.
 """
 
-import hashlib
-from enum import StrEnum
-
-import msgspec
-
 from ..schemas import wire
-from .fold import HORIZON_S, MAX_KEEP_S, MODEL_CHANGED, JobState, Status
-
-MAX_ROWS = 50_000
-MAX_FILE_BYTES = 200 * 1024 * 1024
-MIN_FILE_LIFE_S, MAX_FILE_LIFE_S = 3600, 30 * 86400
-
-
-class Phase(StrEnum):
-    VALIDATING = "validating"
-    IN_PROGRESS = "in_progress"
-    FINALIZING = "finalizing"
-    CANCELLING = "cancelling"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    EXPIRED = "expired"
-    CANCELLED = "cancelled"
-
-
-class BatchState(msgspec.Struct, gc=False):
-    spec: wire.BatchCreated
-    created_at: float
-    phase: Phase = Phase.VALIDATING
-    # When each phase began.
-    times: dict[Phase, float] = {}
-    finished_at: float | None = None
-    # How it will end, once that is not by completing.
-    stop: Phase | None = None
-    errors: tuple[wire.LineError, ...] = ()
-    rows_file: str | None = None
-    total: int = 0
-    fed: int = 0
-    # The positions whose jobs have not ended.
-    open: set[int] = set()
-    # The positions that have an outcome and are in no segment. A refusal is here itself.
-    uncollected: dict[int, wire.RowRefused | None] = {}
-    segments: list[wire.Segment] = []
-    completed: int = 0
-    failed: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-    # The positions that wait to be rendered again, since the tokenizer has changed, and the round
-    # of the latest job of each that has been.
-    again: set[int] = set()
-    rounds: dict[int, int] = {}
-
-    @property
-    def id(self) -> str:
-        return self.spec.id
-
-    @property
-    def ended(self) -> bool:
-        return self.finished_at is not None
-
-    @property
-    def expires_at(self) -> float:
-        return self.created_at + self.spec.window_s
-
-    @property
-    def forget_at(self) -> float | None:
-        return self.finished_at and self.finished_at + MAX_KEEP_S
-
-    @property
-    def is_collected(self) -> bool:
-        """No more rows will run, and all outcomes are in segments."""
-        return not (self.open or self.uncollected) and self.phase in _CLOSING
-
-    def forgotten(self, now: float) -> bool:
-        return self.forget_at is not None and now > self.forget_at
-
-    def job_id(self, position: int) -> str:
-        return row_id(self.id, position, self.rounds.get(position, 0))
-
-    def next_round(self, position: int) -> int:
-        return self.rounds.get(position, 0) + 1 if position in self.again else 0
-
-    def takes_row(self, position: int, at: float) -> bool:
-        in_turn = position == self.fed < self.total or position in self.again
-        return in_turn and self.phase is Phase.IN_PROGRESS and at <= self.expires_at
-
-
-_CLOSING = (Phase.FINALIZING, Phase.CANCELLING)
-
-
-def row_id(batch_id: str, position: int, round: int = 0) -> str:
-    name = f"{batch_id} {position} {round}" if round else f"{batch_id} {position}"
-    return f"job_{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+from ..schemas.batches import CLOSING_PHASES, BatchState, Phase
+from ..schemas.jobs import HORIZON_S, MODEL_CHANGED, JobState, Status
 
 
 def row_cancellations(batch: BatchState) -> list[wire.Event]:
@@ -127,10 +37,10 @@ def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> B
                 batch.stop or batch.completed + batch.failed < batch.total or batch.uncollected
             ):
                 _enter(batch, Phase.FINALIZING, at)
-        case wire.BatchCancelled() if batch.phase not in _CLOSING:
+        case wire.BatchCancelled() if batch.phase not in CLOSING_PHASES:
             _stop(batch, Phase.CANCELLED)
             _enter(batch, Phase.CANCELLING, at)
-        case wire.BatchExpired() if batch.phase not in _CLOSING and at > batch.expires_at:
+        case wire.BatchExpired() if batch.phase not in CLOSING_PHASES and at > batch.expires_at:
             _stop(batch, Phase.EXPIRED)
             _enter(batch, Phase.FINALIZING, at)
         case wire.BatchFinished() if batch.is_collected:
@@ -143,6 +53,11 @@ def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> B
         case _:
             return None
     return batch
+
+
+def is_due(batch: BatchState, row: wire.Row, at: float) -> bool:
+    """Whether an `accepted` for this row is valid."""
+    return batch.takes_row(row.position, at) and row.round == batch.next_round(row.position)
 
 
 def note_row(batch: BatchState, job: JobState) -> None:

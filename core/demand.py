@@ -8,11 +8,11 @@ from itertools import accumulate
 from typing import Self
 
 from ..schemas import wire
+from ..schemas.batches import BatchState
+from ..schemas.flows import ShareRules
+from ..schemas.jobs import JobState, Status
 from ..schemas.lanes import Lane
 from .backlog import Backlog
-from .batch_fold import BatchState
-from .fold import JobState, Status
-from .ledger import ShareRules
 
 # Recent traffic is averaged over this long, and work that is late is given this long to clear.
 _WINDOW_S = 60.0

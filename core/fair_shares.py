@@ -7,8 +7,8 @@ the standard library, since the engine applies it too.
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from ..schemas.flows import Flow, ShareRules
 from ..schemas.lanes import Lane
-from .ledger import Flow, ShareRules
 
 _Party = TypeVar("_Party")
 

@@ -1,169 +1,45 @@
 """The fold: a job's state as a pure function of its events, in log order.
 
-It reads no clock but the broker's stamps, so every process that reads the same log reaches the
-same state. An event that is not valid changes nothing.
+Every process reads the same events and applies the same rules, so all agree on a job's state
+without talking to each other. The only clock is the broker's stamp on each event.
+
+Any process may write any event, late or twice. `RULES` says when an event is valid and what it
+then does; any other event is void, and changes nothing. Two conditions carry the promises. A
+worker owns a job for one numbered attempt, and only the owner's events count, which fences off a
+worker that was paused. And a job that has ended can only be deleted, so it has one outcome.
 """
 
-from enum import StrEnum
-
-import msgspec
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from ..schemas import wire
-from ..schemas.wire import Accepted, Event, FinishReason
-
-# An `accepted` that lands this long after it was sent is void, and every ended job is remembered
-# for at least as long. So a late duplicate can never revive a job.
-HORIZON_S = 600.0
-
-# No job lives longer than this, nor is kept longer afterwards. Topics retain more than both.
-MAX_LIFE_S = 3 * 86400.0
-MAX_KEEP_S = 3 * 86400.0
-
-# After this many crashes with no output in between, a job is run alone. One more ends it.
-SUSPECT_AFTER_CRASHES = 2
-DEAD_LETTER = "dead_letter"
-
-# The tokenizer for which a job was rendered is no longer served.
-MODEL_CHANGED = "model_changed"
+from ..schemas.jobs import DEAD_LETTER, HORIZON_S, Choice, Delta, JobState, Problem, Status
 
 _KEPT_MOVES = 20
 
-
-class Status(StrEnum):
-    QUEUED = "queued"
-    RUNNING = "running"
-    COMPLETED = "completed"
-    FAILED = "failed"
-    CANCELLED = "cancelled"
-    EXPIRED = "expired"
+_Owned = wire.Output | wire.Completed | wire.Released | wire.Failed
 
 
-class Delta(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """An entry in a job's journal: what one `output` event added."""
+class Rule(NamedTuple):
+    """Both functions take the job, the event and the broker's stamp on it."""
 
-    choice: int
-    text: str
-    tokens: int
-    finish_reason: FinishReason | None
-    scores: wire.Scores | None = None
-    prompt_scores: wire.Scores | None = None
+    is_valid: Callable[[JobState, Any, float], bool]
+    apply: Callable[[JobState, Any, float], None]
 
 
-class Choice(msgspec.Struct, gc=False):
-    token_ids: list[int] = msgspec.field(default_factory=list)
-    finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
-    cached_tokens: int = 0
-
-
-class Problem(msgspec.Struct, frozen=True, gc=False):
-    code: str
-    message: str
-
-
-class JobState(msgspec.Struct, gc=False):
-    spec: Accepted
-    created_at: float
-    choices: list[Choice]
-    # All that a stream of this job shows, in order. An index into it is an SSE event id.
-    journal: list[Status | Delta]
-    status: Status = Status.QUEUED
-    attempt: int = 0
-    owner: str | None = None
-    started_at: float | None = None
-    finished_at: float | None = None
-    error: Problem | None = None
-    # Attempts that have ended in a crash since the job's last output.
-    crashes: int = 0
-    deleted_at: float | None = None
-    # When its first token was made.
-    began_at: float | None = None
-    # Its latest starts and hand-backs: the time, what happened, and the worker.
-    moves: tuple[tuple[float, str, str], ...] = ()
-
-    @property
-    def id(self) -> str:
-        return self.spec.id
-
-    @property
-    def ended(self) -> bool:
-        return self.finished_at is not None
-
-    @property
-    def is_suspect(self) -> bool:
-        return self.crashes >= SUSPECT_AFTER_CRASHES
-
-    @property
-    def turn(self) -> float:
-        """The time from which its place in line counts."""
-        return self.spec.row.turn if self.spec.row else self.created_at
-
-    @property
-    def start_by(self) -> float:
-        return self.created_at + self.spec.ttl_s
-
-    @property
-    def finish_by(self) -> float:
-        return self.created_at + self.spec.timeout_s
-
-    @property
-    def deadline(self) -> float:
-        """When the job expires if nothing else happens to it."""
-        return self.finish_by if self.attempt else min(self.start_by, self.finish_by)
-
-    @property
-    def forget_at(self) -> float | None:
-        if self.finished_at is None:
-            return None
-        kept_until = self.finished_at + max(self.spec.keep_s, HORIZON_S)
-        return min(kept_until, self.deleted_at + HORIZON_S) if self.deleted_at else kept_until
-
-    def forgotten(self, now: float) -> bool:
-        forget_at = self.forget_at
-        return forget_at is not None and now > forget_at
-
-    @property
-    def positions(self) -> list[int]:
-        return [len(choice.token_ids) for choice in self.choices]
-
-    @property
-    def cached_tokens(self) -> int:
-        """A prompt counts once, so what its choices share with each other is left out."""
-        cached, n = [choice.cached_tokens for choice in self.choices], self.spec.n
-        return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
-
-    def tokens_of(self, output: wire.Output) -> tuple[int, int]:
-        """The prompt and output tokens that were computed for one of its events."""
-        prompt = 0 if output.position else self.spec.prompt_lengths[output.choice // self.spec.n]
-        return prompt - output.cached_tokens, len(output.token_ids)
-
-    def has_just_begun(self, output: wire.Output) -> bool:
-        """Whether this, the last event folded, brought its first tokens."""
-        return not output.position and 0 < len(output.token_ids) == sum(self.positions)
-
-    def texts(self) -> list[str]:
-        parts: list[list[str]] = [[] for _ in self.choices]
-        for entry in self.journal:
-            if isinstance(entry, Delta):
-                parts[entry.choice].append(entry.text)
-        return ["".join(part) for part in parts]
-
-
-def fold(job: JobState | None, event: Event, at: float) -> JobState | None:
+def fold(job: JobState | None, event: wire.Event, at: float) -> JobState | None:
     """Apply an event stamped `at`. Returns the job, changed in place, or None if it was void."""
-    if isinstance(event, Accepted):
+    if isinstance(event, wire.Accepted):
         id_is_free = job is None or job.forgotten(at)
         if not id_is_free or at - event.sent_at > HORIZON_S:
             return None
         return JobState(event, at, [Choice() for _ in range(event.choices)], [Status.QUEUED])
-    if job and isinstance(event, wire.Deleted):
-        if not job.ended or job.deleted_at or job.forgotten(at):
-            return None
-        job.deleted_at = at
-        return job
-    if job is None or job.ended or not _is_valid(job, event, at):
+    if job is None:
         return None
-    _apply(job, event, at)
+    rule = (RULES_ONCE_ENDED if job.ended else RULES).get(type(event))
+    if rule is None or not rule.is_valid(job, event, at):
+        return None
+    rule.apply(job, event, at)
     return job
 
 
@@ -172,95 +48,102 @@ def expiry(job: JobState) -> wire.TtlExpired | wire.TimedOut:
     return wire.TtlExpired(job.id) if job.deadline < job.finish_by else wire.TimedOut(job.id)
 
 
-def _is_valid(job: JobState, event: Event, at: float) -> bool:
-    match event:
-        case wire.Started():
-            return event.attempt == job.attempt + 1 and at <= job.deadline
-        case wire.Output():
-            if not _from_owner(job, event) or not 0 <= event.choice < len(job.choices):
-                return False
-            choice = job.choices[event.choice]
-            in_place = event.position == len(choice.token_ids) and choice.finish_reason is None
-            # Without a token an output would not move the position, and could apply twice.
-            return in_place and bool(event.token_ids or event.finish_reason)
-        case wire.Completed():
-            finished = all(choice.finish_reason for choice in job.choices)
-            return _from_owner(job, event) and finished and event.positions == job.positions
-        case wire.Released() | wire.Failed():
-            return _from_owner(job, event)
-        case wire.TtlExpired():
-            return job.attempt == 0 and at > job.start_by
-        case wire.TimedOut():
-            return at > job.finish_by
-        case wire.Shed():
-            return job.attempt == 0 and job.spec.row is None
-        case _:
-            return isinstance(event, wire.Cancelled | wire.Unreadable)
-
-
-def _from_owner(
-    job: JobState, event: wire.Output | wire.Completed | wire.Released | wire.Failed
-) -> bool:
+def _from_owner(job: JobState, event: _Owned, at: float) -> bool:
     return event.worker == job.owner and event.attempt == job.attempt
 
 
-def _apply(job: JobState, event: Event, at: float) -> None:
-    if isinstance(event, wire.Started | wire.Released):
-        what = "started" if isinstance(event, wire.Started) else "released"
-        what = "crashed" if isinstance(event, wire.Released) and event.crashed else what
-        job.moves = (*job.moves, (at, what, event.worker))[-_KEPT_MOVES:]
-    match event:
-        case wire.Started():
-            job.attempt, job.owner = event.attempt, event.worker
-            if job.started_at is None:
-                job.started_at = at
-            _move(job, Status.RUNNING)
-        case wire.Output():
-            choice = job.choices[event.choice]
-            job.crashes = 0
-            if job.began_at is None and event.token_ids:
-                # A worker knows the broker's clock only roughly.
-                job.began_at = max(job.started_at or 0.0, min(event.began_at or at, at))
-            choice.token_ids += event.token_ids
-            choice.cached_tokens += event.cached_tokens
-            choice.finish_reason, choice.stop_reason = event.finish_reason, event.stop_reason
-            added = (event.choice, event.text, len(event.token_ids), event.finish_reason)
-            job.journal.append(Delta(*added, event.scores, event.prompt_scores))
-        case wire.Released() if not (event.crashed and job.is_suspect):
-            job.owner = None
-            job.crashes += event.crashed
-            _move(job, Status.QUEUED)
-        case _:
-            job.status, job.error = _outcome(job, event)
-            job.finished_at, job.owner = at, None
+def _continues_its_choice(job: JobState, event: wire.Output, at: float) -> bool:
+    if not _from_owner(job, event, at) or not 0 <= event.choice < len(job.choices):
+        return False
+    choice = job.choices[event.choice]
+    in_place = event.position == len(choice.token_ids) and choice.finish_reason is None
+    # Without a token an output would not move the position, and could apply twice.
+    return in_place and bool(event.token_ids or event.finish_reason)
 
 
-def _move(job: JobState, status: Status) -> None:
-    if job.status is not status:
-        job.status = status
-        job.journal.append(status)
+def _follows_all_output(job: JobState, event: wire.Completed, at: float) -> bool:
+    finished = all(choice.finish_reason for choice in job.choices)
+    return _from_owner(job, event, at) and finished and event.positions == job.positions
 
 
-def _outcome(job: JobState, event: Event) -> tuple[Status, Problem | None]:
-    match event:
-        case wire.Failed():
-            return Status.FAILED, Problem(event.code, event.message)
-        case wire.Released():
-            message = f"The job was present at {job.crashes + 1} crashes in a row, the last alone."
-            return Status.FAILED, Problem(DEAD_LETTER, message)
-        case wire.Unreadable():
-            message = f"An event of this job cannot be read: {event.problem}."
-            return Status.FAILED, Problem("unreadable_event", message)
-        case wire.Shed():
-            message = "The queue was full, and a more urgent job took this one's place."
-            return Status.FAILED, Problem("shed", message)
-        case wire.Cancelled():
-            return Status.CANCELLED, Problem("cancelled", event.message)
-        case wire.TtlExpired():
-            message = f"The job did not start within its ttl_s of {job.spec.ttl_s:g}."
-            return Status.EXPIRED, Problem("ttl_expired", message)
-        case wire.TimedOut():
-            message = f"The job did not finish within its timeout_s of {job.spec.timeout_s:g}."
-            return Status.EXPIRED, Problem("timed_out", message)
-        case _:
-            return Status.COMPLETED, None
+def _start(job: JobState, event: wire.Started, at: float) -> None:
+    job.moves = (*job.moves, (at, "started", event.worker))[-_KEPT_MOVES:]
+    job.attempt, job.owner = event.attempt, event.worker
+    if job.started_at is None:
+        job.started_at = at
+    if job.status is not Status.RUNNING:
+        job.status = Status.RUNNING
+        job.journal.append(Status.RUNNING)
+
+
+def _append(job: JobState, event: wire.Output, at: float) -> None:
+    choice = job.choices[event.choice]
+    job.crashes = 0
+    if job.began_at is None and event.token_ids:
+        # A worker knows the broker's clock only roughly.
+        job.began_at = max(job.started_at or 0.0, min(event.began_at or at, at))
+    choice.token_ids += event.token_ids
+    choice.cached_tokens += event.cached_tokens
+    choice.finish_reason, choice.stop_reason = event.finish_reason, event.stop_reason
+    added = (event.choice, event.text, len(event.token_ids), event.finish_reason)
+    job.journal.append(Delta(*added, event.scores, event.prompt_scores))
+
+
+def _requeue_or_give_up(job: JobState, event: wire.Released, at: float) -> None:
+    what = "crashed" if event.crashed else "released"
+    job.moves = (*job.moves, (at, what, event.worker))[-_KEPT_MOVES:]
+    if event.crashed and job.is_suspect:
+        message = f"The job was present at {job.crashes + 1} crashes in a row, the last alone."
+        _end(job, at, Status.FAILED, Problem(DEAD_LETTER, message))
+    else:
+        job.status, job.owner = Status.QUEUED, None
+        job.crashes += event.crashed
+        job.journal.append(Status.QUEUED)
+
+
+def _end(job: JobState, at: float, status: Status, error: Problem | None = None) -> None:
+    job.status, job.error, job.finished_at, job.owner = status, error, at, None
+
+
+def _ends(status: Status, code: str, message: str) -> Callable[[JobState, wire.Event, float], None]:
+    """`message` may name fields of `job` and `event`."""
+    return lambda job, event, at: _end(
+        job, at, status, Problem(code, message.format(job=job, event=event))
+    )
+
+
+_NOT_STARTED = "The job did not start within its ttl_s of {job.spec.ttl_s:g}."
+_NOT_FINISHED = "The job did not finish within its timeout_s of {job.spec.timeout_s:g}."
+_SHED = "The queue was full, and a more urgent job took this one's place."
+_UNREADABLE = "An event of this job cannot be read: {event.problem}."
+
+RULES: dict[type[wire.Event], Rule] = {
+    wire.Started: Rule(
+        lambda job, e, at: e.attempt == job.attempt + 1 and at <= job.deadline, _start
+    ),
+    wire.Output: Rule(_continues_its_choice, _append),
+    wire.Released: Rule(_from_owner, _requeue_or_give_up),
+    wire.Completed: Rule(_follows_all_output, lambda job, e, at: _end(job, at, Status.COMPLETED)),
+    wire.Failed: Rule(
+        _from_owner, lambda job, e, at: _end(job, at, Status.FAILED, Problem(e.code, e.message))
+    ),
+    wire.Cancelled: Rule(lambda *_: True, _ends(Status.CANCELLED, "cancelled", "{event.message}")),
+    wire.TtlExpired: Rule(
+        lambda job, e, at: job.attempt == 0 and at > job.start_by,
+        _ends(Status.EXPIRED, "ttl_expired", _NOT_STARTED),
+    ),
+    wire.TimedOut: Rule(
+        lambda job, e, at: at > job.finish_by, _ends(Status.EXPIRED, "timed_out", _NOT_FINISHED)
+    ),
+    wire.Shed: Rule(
+        lambda job, e, at: job.attempt == 0 and job.spec.row is None,
+        _ends(Status.FAILED, "shed", _SHED),
+    ),
+    wire.Unreadable: Rule(lambda *_: True, _ends(Status.FAILED, "unreadable_event", _UNREADABLE)),
+}
+RULES_ONCE_ENDED: dict[type[wire.Event], Rule] = {
+    wire.Deleted: Rule(
+        lambda job, e, at: not (job.deleted_at or job.forgotten(at)),
+        lambda job, e, at: setattr(job, "deleted_at", at),
+    ),
+}

@@ -7,12 +7,10 @@ the numbers stay small. Uses only the standard library, since the engine holds a
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeVar
+from typing import TypeVar
 
+from ..schemas.flows import Flow, ShareRules, Standing
 from ..schemas.lanes import LANE_ORDER, Lane
-
-Discipline = Literal["wfq", "priority", "fcfs"]
-DEFAULT_WEIGHTS = {Lane.INTERACTIVE: 16.0, Lane.STANDARD: 4.0, Lane.BATCH: 1.0}
 
 # Work that the interactive lane may run ahead of its share before it has to yield. A constant
 # offset leaves long-run shares as they are, and spares a chat from stalling for a lower lane.
@@ -22,41 +20,6 @@ HEAD_START = 512.0
 _GUARANTEE_WINDOW_S = 2.0
 
 _Party = TypeVar("_Party")
-
-
-class Flow(NamedTuple):
-    """One tenant's work in one lane."""
-
-    lane: Lane
-    tenant: str
-
-
-class Standing(NamedTuple):
-    """All that decides whether one job may push another aside."""
-
-    flow: Flow
-    priority: int
-
-
-@dataclass(frozen=True, slots=True)
-class ShareRules:
-    """The part of the policy that scheduling needs, with any overrides applied."""
-
-    discipline: Discipline = "wfq"
-    lane_weights: dict[Lane, float] = field(default_factory=DEFAULT_WEIGHTS.copy)
-    tenant_weights: dict[str, float] = field(default_factory=dict)
-    min_tokens_per_s: dict[str, float] = field(default_factory=dict)
-    max_running: dict[str, int] = field(default_factory=dict)
-    prompt_token_cost: float = 1.0
-    output_token_cost: float = 2.0
-    aging_s: float = 60.0
-    aging_share: float = 0.1
-
-    def work(self, prompt_tokens: int, output_tokens: int) -> float:
-        return prompt_tokens * self.prompt_token_cost + output_tokens * self.output_token_cost
-
-    def tenant_weight(self, tenant: str) -> float:
-        return self.tenant_weights.get(tenant, 1.0)
 
 
 @dataclass(slots=True)

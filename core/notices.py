@@ -2,8 +2,8 @@
 
 import msgspec
 
-from .batch_fold import BatchState
-from .fold import JobState, Status
+from ..schemas.batches import BatchState
+from ..schemas.jobs import JobState, Status
 
 
 class Notice(msgspec.Struct, frozen=True, gc=False):

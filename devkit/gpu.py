@@ -22,11 +22,11 @@ from typing import Any
 import torch
 import transformers
 
-from ..core.ledger import Flow, Standing
 from ..engine.interface import EngineSettings, Request, SequenceId
 from ..engine.models.loader import build_engine
 from ..engine.models.torch_runner import TorchRunner
 from ..engine.process.core import EngineCore
+from ..schemas.flows import Flow, Standing
 from ..schemas.lanes import lane_of
 from ..schemas.sampling import Sampling
 from . import tiny

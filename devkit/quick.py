@@ -10,12 +10,8 @@ from .processes import DEVKIT
 
 
 def _switch_fencing_off() -> None:
-    is_valid = fold._is_valid
-
-    def trusting(job: fold.JobState, event: wire.Event, at: float) -> bool:
-        return isinstance(event, wire.Output | wire.Completed) or is_valid(job, event, at)
-
-    fold._is_valid = trusting
+    for kind in (wire.Output, wire.Completed):
+        fold.RULES[kind] = fold.RULES[kind]._replace(is_valid=lambda *_: True)
 
 
 def main() -> None:

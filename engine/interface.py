@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from ..core.ledger import Flow, Ledger, Standing
+from ..core.ledger import Ledger
+from ..schemas.flows import Flow, Standing
 from ..schemas.sampling import Sampling
 
 

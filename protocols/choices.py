@@ -1,15 +1,12 @@
 """A job's output in the shapes of chat, completions and generate, whole or streamed."""
 
-from typing import Any
-
-from ..core.fold import Delta, JobState
+from ..schemas.jobs import Delta, JobState
+from ..schemas.replies import Json
 from ..schemas.requests import StreamOptions
 from ..schemas.wire import Route
 from .logprobs import Logprobs
 from .output import Piece, Reader, Source, whole_choices
 from .responses.output import whole_response
-
-Json = dict[str, Any]
 
 
 def usage(job: JobState, generated: int | None = None) -> Json:

@@ -11,7 +11,7 @@ _CHUNK_BYTES = 256 * 1024
 _PLACE = b"\0"
 
 
-class Deferred:
+class LazyArray:
     """Stands in a reply for an array. `values` is a measure of the work that it takes."""
 
     def __init__(self, rows: Callable[[], Iterable[object]], values: int) -> None:
@@ -19,11 +19,11 @@ class Deferred:
         self.values = values
 
 
-class Writing(NamedTuple):
+class LazyJson(NamedTuple):
     """Bytes, with a gap for each array."""
 
     text: bytes
-    arrays: tuple[Deferred, ...] = ()
+    arrays: tuple[LazyArray, ...] = ()
 
     @property
     def values(self) -> int:
@@ -43,18 +43,18 @@ class Writing(NamedTuple):
         yield bytes(chunk)
 
 
-def write(value: object, before: bytes = b"", after: bytes = b"") -> Writing:
-    arrays: list[Deferred] = []
+def write(value: object, before: bytes = b"", after: bytes = b"") -> LazyJson:
+    arrays: list[LazyArray] = []
 
-    def leave_gap(array: Deferred) -> msgspec.Raw:
+    def leave_gap(array: LazyArray) -> msgspec.Raw:
         arrays.append(array)
         return msgspec.Raw(_PLACE)
 
     text = msgspec.json.encode(value, enc_hook=leave_gap)
-    return Writing(before + text + after, tuple(arrays))
+    return LazyJson(before + text + after, tuple(arrays))
 
 
-def joined(writings: Iterable[Writing]) -> Writing:
-    writings = list(writings)
-    arrays = tuple(array for each in writings for array in each.arrays)
-    return Writing(b"".join(each.text for each in writings), arrays)
+def joined(pieces: Iterable[LazyJson]) -> LazyJson:
+    pieces = list(pieces)
+    arrays = tuple(array for each in pieces for array in each.arrays)
+    return LazyJson(b"".join(each.text for each in pieces), arrays)

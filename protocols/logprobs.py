@@ -2,13 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
 
+from ..schemas.replies import Json
 from ..schemas.scores import Rows, Score
-from .lazy_json import Deferred
+from .lazy_json import LazyArray
 from .output import Piece, Source
-
-Json = dict[str, Any]
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
@@ -25,7 +23,7 @@ class Logprobs:
         # For each choice of a completion, where its next token's text begins.
         self._offsets: dict[int, int] = {}
 
-    def as_chat(self, scores: list[Rows]) -> Deferred:
+    def as_chat(self, scores: list[Rows]) -> LazyArray:
         def entry(token_id: int, logprob: float) -> Json:
             data = list(self._spelling.bytes(token_id))
             return {"token": self._name(token_id), "logprob": logprob, "bytes": data}
@@ -36,7 +34,7 @@ class Logprobs:
 
         return _deferred(row, scores)
 
-    def as_token_ids(self, scores: list[Rows]) -> Deferred:
+    def as_token_ids(self, scores: list[Rows]) -> LazyArray:
         def entry(token_id: int, logprob: float, rank: int) -> Json:
             return {"token_id": token_id, "logprob": logprob, "rank": rank}
 
@@ -74,7 +72,7 @@ class Logprobs:
             "top_logprobs": _deferred(top, scores, len(unscored)),
         }
 
-    def of_prompt(self, piece: Piece) -> Deferred | None:
+    def of_prompt(self, piece: Piece) -> LazyArray | None:
         if (width := self._source.shape.prompt_logprobs) is None or piece.prompt_scores is None:
             return None
 
@@ -115,8 +113,8 @@ def _characters(data: bytes) -> int:
     return len(data.translate(None, _CONTINUATION_BYTES))
 
 
-def _deferred(row: Callable[[Score], object], scores: list[Rows], nulls: int = 0) -> Deferred:
+def _deferred(row: Callable[[Score], object], scores: list[Rows], nulls: int = 0) -> LazyArray:
     """`nulls` stand first, for a prompt's first token, which nothing predicts."""
     scores = list(scores)
     values = sum(rows.values for rows in scores)
-    return Deferred(lambda: chain([None] * nulls, map(row, chain(*scores))), values)
+    return LazyArray(lambda: chain([None] * nulls, map(row, chain(*scores))), values)

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.fold import Delta, JobState, Status
 from ..schemas import wire
+from ..schemas.jobs import Delta, JobState, Status
 from ..schemas.scores import Rows
 from ..text.model import Model
 from ..text.tool_formats import FORMATS
 from ..text.tool_parser import CallArguments, CallStart, Part, ToolParser
 
-_PLAIN = wire.Shape()
+_PLAIN = wire.ReplyOptions()
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class Source:
     files: dict[str, bytes] = field(default_factory=dict)
 
     @property
-    def shape(self) -> wire.Shape:
+    def shape(self) -> wire.ReplyOptions:
         return self.ticket.shape if self.ticket else _PLAIN
 
     def prompt(self, choice: int) -> list[int]:

@@ -17,7 +17,7 @@ from ..schemas.requests import (
     TextRequest,
 )
 from ..schemas.sampling import Sampling
-from ..schemas.wire import Shape
+from ..schemas.wire import ReplyOptions
 from ..text.conversation import chat_text
 from ..text.grammars import constraint_of
 from ..text.model import Model
@@ -26,7 +26,7 @@ from ..text.tools import plan_for_upstream, plan_tools
 from .chat.images import for_upstream, has_images
 from .responses import input as response_input
 from .responses.request import ResponsesRequest
-from .settings import Caps, Wish, Wishes, resolve
+from .settings import Caps, RouteSettings, Setting, resolve
 from .unsupported import refuse_unsupported
 
 _COMPLETION_MAX_TOKENS = 16
@@ -37,7 +37,7 @@ class Rendered:
     prompts: list[list[int]]
     sampling: Sampling
     n: int
-    shape: Shape = field(default_factory=Shape)
+    shape: ReplyOptions = field(default_factory=ReplyOptions)
     cache_salt: str | None = None
     # What `sampling.grammar` was made from, as in `structured_outputs`.
     constraint: dict[str, Any] | None = None
@@ -46,7 +46,7 @@ class Rendered:
 
     @property
     def is_shaped(self) -> bool:
-        return self.shape != Shape() or self.sampling.logprobs is not None
+        return self.shape != ReplyOptions() or self.sampling.logprobs is not None
 
 
 def may_block(request: GenerationRequest) -> bool:
@@ -90,21 +90,21 @@ class Renderer:
             model, request, constraint_of(request)
         )
         limit = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-        wishes = Wishes(
-            max_tokens=Wish(limit, getattr(request, limit)),
+        settings = RouteSettings(
+            max_tokens=Setting(limit, getattr(request, limit)),
             default_max_tokens=model.defaults.get("max_new_tokens"),
-            logprobs=Wish(
+            logprobs=Setting(
                 "top_logprobs", (request.top_logprobs or 0) if request.logprobs else None
             ),
-            prompt_logprobs=Wish("prompt_logprobs", request.prompt_logprobs),
+            prompt_logprobs=Setting("prompt_logprobs", request.prompt_logprobs),
             defaults=model.defaults,
             constraint=plan.constraint,
             keeps_special_tokens=plan.keeps_special_tokens,
         )
         prompt, _ = self._prompt(
-            request, "messages", text, bool(request.add_special_tokens), wishes
+            request, "messages", text, bool(request.add_special_tokens), settings
         )
-        rendered = self._finish(request, request, wishes, [prompt], Shape(tools=plan.use))
+        rendered = self._finish(request, request, settings, [prompt], ReplyOptions(tools=plan.use))
         return replace(rendered, chat=for_upstream(request)) if with_images else rendered
 
     def _completion(self, request: CompletionRequest) -> Rendered:
@@ -115,26 +115,26 @@ class Renderer:
             raise invalid("n", f"`n` times the number of prompts must be at most {MAX_CHOICES}.")
         # The prompt is scored in the steps that lead to a first token, so one is made and hidden.
         prompt_only = bool(request.echo) and request.max_tokens == 0
-        scoring = [Wish("prompt_logprobs", request.prompt_logprobs)]
-        scoring += [Wish("logprobs", request.logprobs)] if request.echo else []
-        wishes = Wishes(
-            max_tokens=Wish("max_tokens", 1 if prompt_only else request.max_tokens),
+        scoring = [Setting("prompt_logprobs", request.prompt_logprobs)]
+        scoring += [Setting("logprobs", request.logprobs)] if request.echo else []
+        settings = RouteSettings(
+            max_tokens=Setting("max_tokens", 1 if prompt_only else request.max_tokens),
             default_max_tokens=_COMPLETION_MAX_TOKENS,
-            logprobs=Wish("logprobs", request.logprobs),
+            logprobs=Setting("logprobs", request.logprobs),
             prompt_logprobs=max(scoring, key=_breadth),
             defaults=self.model.defaults,
             constraint=constraint_of(request),
         )
         add_special = request.add_special_tokens is not False
-        prompts = [self._prompt(request, "prompt", each, add_special, wishes) for each in inputs]
+        prompts = [self._prompt(request, "prompt", each, add_special, settings) for each in inputs]
         echo = None
         if request.echo:
             echo = tuple(
                 "" if request.return_token_ids else text or decode(self.model, ids)
                 for ids, text in prompts
             )
-        shape = Shape(echo=echo, prompt_only=prompt_only)
-        return self._finish(request, request, wishes, [ids for ids, _ in prompts], shape)
+        shape = ReplyOptions(echo=echo, prompt_only=prompt_only)
+        return self._finish(request, request, settings, [ids for ids, _ in prompts], shape)
 
     def _response(self, request: ResponsesRequest, history: Sequence[dict[str, Any]]) -> Rendered:
         if isinstance(request.input, list):
@@ -149,32 +149,32 @@ class Renderer:
     def _generate(self, request: GenerateRequest) -> Rendered:
         params = request.sampling_params
         refuse_unsupported(params)
-        wishes = Wishes(
-            max_tokens=Wish("max_tokens", params.max_tokens),
+        settings = RouteSettings(
+            max_tokens=Setting("max_tokens", params.max_tokens),
             default_max_tokens=None,
-            logprobs=Wish("logprobs", params.logprobs),
-            prompt_logprobs=Wish("prompt_logprobs", params.prompt_logprobs),
+            logprobs=Setting("logprobs", params.logprobs),
+            prompt_logprobs=Setting("prompt_logprobs", params.prompt_logprobs),
             # Rendering has applied the model's, and leaves out what equals the engine's.
             defaults={},
             constraint=constraint_of(params),
         )
         prompts = [self._checked("token_ids", request.token_ids)]
-        shape = Shape(with_text=request.output_mode == "text")
-        return self._finish(request, params, wishes, prompts, shape)
+        shape = ReplyOptions(with_text=request.output_mode == "text")
+        return self._finish(request, params, settings, prompts, shape)
 
     def _finish(
         self,
         request: GenerationRequest,
         params: SamplingParams,
-        wishes: Wishes,
+        settings: RouteSettings,
         prompts: list[list[int]],
-        shape: Shape,
+        shape: ReplyOptions,
     ) -> Rendered:
         if request.stream and params.prompt_logprobs:
             message = "`prompt_logprobs` are not available when `stream=True`."
             raise invalid("prompt_logprobs", f"{message} (parameter=prompt_logprobs)")
         lengths = list(map(len, prompts))
-        sampling = resolve(self.model, params, wishes, lengths, self.context, self.caps)
+        sampling = resolve(self.model, params, settings, lengths, self.context, self.caps)
         is_text = isinstance(request, TextRequest)
         shown = params.prompt_logprobs
         shape = structs.replace(
@@ -185,7 +185,7 @@ class Renderer:
             token_ids=bool(is_text and request.return_token_ids),
             tokens_as_ids=bool(is_text and request.return_tokens_as_token_ids),
         )
-        constraint = wishes.constraint and {wishes.constraint.kind: wishes.constraint.value}
+        constraint = settings.constraint and {settings.constraint.kind: settings.constraint.value}
         return Rendered(prompts, sampling, params.n or 1, shape, request.cache_salt, constraint)
 
     def _prompt(
@@ -194,7 +194,7 @@ class Renderer:
         name: str,
         given: str | list[int],
         add_special: bool,
-        wishes: Wishes,
+        settings: RouteSettings,
     ) -> tuple[list[int], str | None]:
         """The token ids, and the caller's text if they stand for all of it."""
         context, keep = self.context, request.truncate_prompt_tokens
@@ -211,8 +211,8 @@ class Renderer:
             except TooLong as error:
                 raise self._too_long(name, f"about {error.about}") from None
         if keep == -1:
-            room = wishes.max_tokens.value or min(
-                wishes.default_max_tokens or context, context // 8
+            room = settings.max_tokens.value or min(
+                settings.default_max_tokens or context, context // 8
             )
             keep = max(1, context - max(1, room))
         if keep and len(ids) > keep:
@@ -235,5 +235,5 @@ class Renderer:
         return Refusal(400, "context_length_exceeded", message, param=name)
 
 
-def _breadth(wish: Wish) -> float:
-    return -1 if wish.value is None else float("inf") if wish.value == -1 else wish.value
+def _breadth(setting: Setting) -> float:
+    return -1 if setting.value is None else float("inf") if setting.value == -1 else setting.value

@@ -23,7 +23,7 @@ class Caps:
     upstream: bool = False
 
 
-class Wish(NamedTuple):
+class Setting(NamedTuple):
     """A number that a request gave, and the name that it has on its route."""
 
     field: str
@@ -31,13 +31,13 @@ class Wish(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class RouteSettings:
     """The settings that routes name or default in ways of their own."""
 
-    max_tokens: Wish
+    max_tokens: Setting
     default_max_tokens: int | None
-    logprobs: Wish
-    prompt_logprobs: Wish
+    logprobs: Setting
+    prompt_logprobs: Setting
     # Such as the model's generation_config.json.
     defaults: dict[str, Any]
     constraint: Constraint | None
@@ -47,7 +47,7 @@ class Wishes:
 def resolve(
     model: Model,
     params: SamplingParams,
-    wishes: Wishes,
+    settings: RouteSettings,
     lengths: list[int],
     context: int,
     caps: Caps,
@@ -55,14 +55,14 @@ def resolve(
     """`lengths` are the prompts'."""
 
     def setting(name: str, default: float) -> float:
-        candidates = (getattr(params, name), wishes.defaults.get(name), default)
+        candidates = (getattr(params, name), settings.defaults.get(name), default)
         return next(value for value in candidates if value is not None)
 
-    logprobs = _width(model, wishes.logprobs, "sample", caps)
-    prompt_logprobs = _width(model, wishes.prompt_logprobs, "prompt", caps)
-    max_tokens = _max_tokens(wishes, context - min(lengths), context)
+    logprobs = _width(model, settings.logprobs, "sample", caps)
+    prompt_logprobs = _width(model, settings.prompt_logprobs, "prompt", caps)
+    max_tokens = _max_tokens(settings, context - min(lengths), context)
     choices = lengths * (params.n or 1)
-    max_tokens = _within_reply_size(wishes, choices, max_tokens, logprobs, prompt_logprobs, caps)
+    max_tokens = _within_reply_size(settings, choices, max_tokens, logprobs, prompt_logprobs, caps)
     if (params.min_tokens or 0) > max_tokens:
         raise invalid("min_tokens", f"`min_tokens` is above the output limit of {max_tokens}.")
     stop = [params.stop] if isinstance(params.stop, str) else params.stop or []
@@ -84,7 +84,7 @@ def resolve(
         logit_bias=_logit_bias(model, params.logit_bias or {}),
         allowed_token_ids=tuple(params.allowed_token_ids or ()),
         bad_token_runs=_bad_runs(model, params.bad_words or []),
-        grammar=_grammar(model, params, wishes.constraint),
+        grammar=_grammar(model, params, settings.constraint),
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         min_tokens=params.min_tokens or 0,
@@ -93,24 +93,24 @@ def resolve(
         stop=tuple(stop),
         include_stop_str_in_output=bool(params.include_stop_str_in_output),
         skip_special_tokens=params.skip_special_tokens is not False
-        and not wishes.keeps_special_tokens,
+        and not settings.keeps_special_tokens,
     )
     _require_a_free_token(sampling)
     return sampling
 
 
-def _max_tokens(wishes: Wishes, room: int, context: int) -> int:
-    field, asked = wishes.max_tokens
+def _max_tokens(settings: RouteSettings, room: int, context: int) -> int:
+    field, asked = settings.max_tokens
     if asked == 0:
         raise invalid(field, f"`{field}` must be at least 1, except on completions with `echo`.")
     if asked and asked > context:
         message = f"The model's context is {context} tokens, but `{field}` is {asked}."
         raise Refusal(400, "context_length_exceeded", message, param=field)
-    return min(asked or wishes.default_max_tokens or room, room)
+    return min(asked or settings.default_max_tokens or room, room)
 
 
-def _width(model: Model, wish: Wish, kind: str, caps: Caps) -> int | None:
-    field, asked = wish
+def _width(model: Model, setting: Setting, kind: str, caps: Caps) -> int | None:
+    field, asked = setting
     width = model.vocab_size if asked == -1 else asked
     most = model.vocab_size if caps.max_logprobs == -1 else min(caps.max_logprobs, model.vocab_size)
     if width and width > most:
@@ -120,7 +120,7 @@ def _width(model: Model, wish: Wish, kind: str, caps: Caps) -> int | None:
 
 
 def _within_reply_size(
-    wishes: Wishes,
+    settings: RouteSettings,
     choices: list[int],
     max_tokens: int,
     logprobs: int | None,
@@ -131,10 +131,10 @@ def _within_reply_size(
     limit = caps.max_logprob_values
     of_prompts = 0 if prompt_logprobs is None else sum(choices) * (prompt_logprobs + 1)
     per_position = 0 if logprobs is None else len(choices) * (logprobs + 1)
-    if per_position and wishes.max_tokens.value is None:
+    if per_position and settings.max_tokens.value is None:
         max_tokens = max(1, min(max_tokens, (limit - of_prompts) // per_position))
     if (values := of_prompts + per_position * max_tokens) > limit:
-        field = (wishes.prompt_logprobs if 2 * of_prompts > values else wishes.logprobs).field
+        field = (settings.prompt_logprobs if 2 * of_prompts > values else settings.logprobs).field
         message = (
             f"With this `{field}` the reply could hold {values} log probabilities, and the limit "
             f"is {limit}. Ask for fewer, or for fewer tokens."

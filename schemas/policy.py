@@ -19,8 +19,8 @@ from pydantic import (
     model_validator,
 )
 
-from ..core.fold import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
-from ..core.ledger import DEFAULT_WEIGHTS, Discipline, ShareRules
+from .flows import DEFAULT_WEIGHTS, Discipline, ShareRules
+from .jobs import HORIZON_S, MAX_KEEP_S, MAX_LIFE_S
 from .lanes import Lane
 from .validation import describe, is_http_url
 

@@ -4,9 +4,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from ..core.fold import Status
+from .jobs import Status
 from .lanes import Lane
 from .wire import Route
+
+Json = dict[str, Any]
 
 
 class PromptDetails(BaseModel):

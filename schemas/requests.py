@@ -4,8 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
 
-from ..core.batch_fold import MAX_FILE_LIFE_S, MIN_FILE_LIFE_S
-from ..core.fold import MAX_LIFE_S
+from .batches import MAX_FILE_LIFE_S, MIN_FILE_LIFE_S
 from .body import (
     TEXT_OR_LIST,
     TEXT_OR_OBJECT,
@@ -17,6 +16,7 @@ from .body import (
 )
 from .conversation import Messages, ResponseFormat, TemplateFields, ToolChoice
 from .errors import invalid
+from .jobs import MAX_LIFE_S
 from .lanes import Lane
 from .wire import Route
 

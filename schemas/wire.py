@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from ..core.ledger import Flow
+from .flows import Flow
 from .lanes import Lane
 from .sampling import Sampling
 
@@ -59,7 +59,7 @@ class ToolUse(_Wire, frozen=True):
     parallel: bool = True
 
 
-class Shape(_Wire, frozen=True):
+class ReplyOptions(_Wire, frozen=True):
     """What a reply holds beyond its text. Only the API reads this."""
 
     request_id: str | None = None
@@ -87,7 +87,7 @@ class Ticket(_Wire, frozen=True):
     prompts: list[list[int]]
     sampling: Sampling
     n: int = 1
-    shape: Shape = Shape()
+    shape: ReplyOptions = ReplyOptions()
     cache_salt: str | None = None
     # For an upstream: what `sampling.grammar` was made from, as in `structured_outputs`.
     constraint: dict[str, Any] | None = None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 from msgspec.structs import replace
 
-from ..core.fold import Delta, JobState, Status
+from ..schemas.jobs import Delta, JobState, Status
 
 _PIECE = 4096
 

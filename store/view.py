@@ -16,11 +16,13 @@ from pathlib import Path
 
 import msgspec
 
-from ..core.batch_fold import BatchState, fold_batch, note_row
-from ..core.fold import HORIZON_S, JobState, fold
+from ..core.batch_fold import fold_batch, is_due, note_row
+from ..core.fold import fold
 from ..core.notices import Notice, notice_of_batch, notice_of_job
 from ..schemas import wire
+from ..schemas.batches import BatchState
 from ..schemas.errors import FatalError, StartOver
+from ..schemas.jobs import HORIZON_S, JobState
 from .snapshots import Snapshots
 from .view_file import Changes, Selection, ViewFile, age, is_transient
 
@@ -253,10 +255,7 @@ class JobView:
                 self._batch_changed(batch)
         elif isinstance(event, wire.Accepted) and event.row:
             batch = self.batches.get(event.row.batch)
-            position, is_due = event.row.position, False
-            if batch and batch.takes_row(position, at):
-                is_due = event.row.round == batch.next_round(position)
-            if is_due:
+            if batch and is_due(batch, event.row, at):
                 self._apply_to_job(event, at)
         else:
             self._apply_to_job(event, at)

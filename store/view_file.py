@@ -12,12 +12,11 @@ from typing import IO
 
 import msgspec
 
-from ..core.batch_fold import BatchState
-from ..core.fold import JobState, Status
 from ..core.notices import Notice
+from ..schemas.batches import BatchState
+from ..schemas.jobs import JobState, Status
 from ..schemas.lanes import Lane
-from .job_blobs import decode as _decode
-from .job_blobs import freeze
+from . import job_blobs
 
 logger = logging.getLogger("fairlane.view")
 
@@ -90,7 +89,9 @@ class Changes:
         batches: Iterable[BatchState],
         notices: Mapping[str, Notice | None],
     ) -> None:
-        self.jobs = [((j.id, *_columns(j), j.created_at, j.forget_at), freeze(j)) for j in jobs]
+        self.jobs = [
+            ((j.id, *_columns(j), j.created_at, j.forget_at), job_blobs.freeze(j)) for j in jobs
+        ]
         self.batches = [
             (b.id, b.spec.tenant, b.created_at, b.forget_at, _encode(b)) for b in batches
         ]
@@ -136,7 +137,7 @@ class ViewFile:
         order = "created_at DESC, id DESC" if selection.newest_first else "created_at, id"
         query = f"SELECT state FROM jobs WHERE {where} ORDER BY {order}"
         with self._connection() as db, closing(db.execute(query, values)) as rows:
-            yield from (_decode(state) for (state,) in rows)
+            yield from (job_blobs.decode(state) for (state,) in rows)
 
     def get_batch(self, batch_id: str) -> BatchState | None:
         row = self._db.execute("SELECT state FROM batches WHERE id = ?", (batch_id,)).fetchone()
@@ -220,7 +221,7 @@ class ViewFile:
     def _load(self) -> None:
         self.topic_id, self.next_offset = self._db.execute("SELECT * FROM progress").fetchone()
         rows = self._db.execute("SELECT state FROM jobs WHERE forget_at IS NULL")
-        self.live = sorted((_decode(state) for (state,) in rows), key=age)
+        self.live = sorted((job_blobs.decode(state) for (state,) in rows), key=age)
         self._db.executescript(_MORE_SCHEMA)
         rows = self._db.execute("SELECT state FROM batches WHERE forget_at IS NULL")
         self.live_batches = sorted((_decode_batch(state) for (state,) in rows), key=age)
@@ -236,7 +237,7 @@ def is_transient(error: Exception) -> bool:
 
 def _job(db: sqlite3.Connection, job_id: str) -> JobState | None:
     row = db.execute("SELECT state FROM jobs WHERE id = ?", (job_id,)).fetchone()
-    return _decode(row[0]) if row else None
+    return job_blobs.decode(row[0]) if row else None
 
 
 def _put(db: sqlite3.Connection, table: str, rows: Iterable[Sequence[object]]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..core.batch_fold import MAX_FILE_BYTES, MAX_ROWS
+from ..schemas.batches import MAX_FILE_BYTES, MAX_ROWS
 from ..schemas.errors import FatalError
 
 FORMAT_VERSION = 1

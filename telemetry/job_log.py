@@ -2,7 +2,7 @@
 
 import logging
 
-from ..core.fold import JobState
+from ..schemas.jobs import JobState
 
 logger = logging.getLogger("fairlane.jobs")
 

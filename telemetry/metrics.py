@@ -8,8 +8,8 @@ import prometheus_client
 from prometheus_client import Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from ..core.fold import JobState, Status
 from ..schemas import wire
+from ..schemas.jobs import JobState, Status
 from ..schemas.lanes import Lane
 from ..schemas.replies import ModelReport
 

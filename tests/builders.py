@@ -5,9 +5,9 @@ import shutil
 
 from fairlane.cli.settings import DEFAULT_MODEL
 from fairlane.core.fold import fold
-from fairlane.core.ledger import Flow, Standing
 from fairlane.engine.interface import Request, SequenceId
 from fairlane.schemas import wire
+from fairlane.schemas.flows import Flow, Standing
 from fairlane.schemas.lanes import lane_of
 from fairlane.schemas.sampling import Sampling
 from fairlane.text.hub import locate

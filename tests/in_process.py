@@ -9,7 +9,7 @@ import httpx
 
 from fairlane.api.app import create_app
 from fairlane.api.http.incoming import Door
-from fairlane.api.http.open_requests import VisitLimits, Visits
+from fairlane.api.http.open_requests import OpenRequests, RequestLimits
 from fairlane.api.jobs.preparer import Service
 from fairlane.broker.backends.embedded import EmbeddedLog
 from fairlane.broker.client import Member
@@ -47,7 +47,7 @@ async def replica(folder, model):
         await member.caught_up.wait()
         stack.callback(asyncio.create_task(service.run()).cancel)
         await asyncio.sleep(0)
-        door = Door(service, Visits(VisitLimits(1000, 2**28, 30)), 2**22, True)
+        door = Door(service, OpenRequests(RequestLimits(1000, 2**28, 30)), 2**22, True)
         transport = httpx.ASGITransport(create_app(door))
         async with httpx.AsyncClient(transport=transport, base_url="http://replica") as client:
             client.service, client.log = service, log

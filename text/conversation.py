@@ -2,16 +2,14 @@
 
 import json
 import uuid
-from typing import Any
 
 from pydantic_core import from_json
 
 from ..schemas.conversation import ContentPart, Message, TemplateFields, Tool
 from ..schemas.errors import invalid, unsupported
+from ..schemas.replies import Json
 from .model import Model
 from .tool_formats import HERMES, format_of
-
-Json = dict[str, Any]
 
 _TOOL_GUIDE = """You can call these functions:
 {functions}

@@ -18,7 +18,7 @@ from ...schemas.wire import Route
 from ..jobs.preparer import Service
 from . import priority
 from .auth import Caller, identify
-from .open_requests import SMALL_BODY_BYTES, Visit, Visits
+from .open_requests import SMALL_BODY_BYTES, OpenRequest, OpenRequests
 
 logger = logging.getLogger("fairlane.api")
 
@@ -43,7 +43,7 @@ class Door:
     """What every route needs before it can act."""
 
     service: Service
-    visits: Visits
+    visits: OpenRequests
     max_body_bytes: int
     # Whether a policy without tenants lets anyone in.
     may_be_open: bool
@@ -57,7 +57,7 @@ class Door:
         self.require_ready()
         authorization = request.headers.get("authorization")
         caller = identify(self.service.member.policy, authorization, self.may_be_open)
-        visit_of(request).identify(caller)
+        open_request(request).identify(caller)
         return caller
 
     def require_admin(self, request: Request) -> None:
@@ -102,8 +102,9 @@ class Door:
         # One buffer that grew would leave holes of every size in the heap.
         pieces, size = [b""], 0
         try:
-            async for chunk in visit_of(request).chunks():
-                if (size := size + len(chunk)) > self.max_body_bytes:
+            async for chunk in open_request(request).chunks():
+                body += chunk
+                if len(body) > self.max_body_bytes:
                     raise Refusal(413, "body_too_large", message)
                 pieces.append(pieces.pop() + chunk if len(pieces[-1]) < _PIECE_BYTES else chunk)
             return b"".join(pieces)
@@ -112,8 +113,8 @@ class Door:
             pieces.clear()
 
 
-def visit_of(request: Request) -> Visit:
-    return request.scope["visit"]
+def open_request(request: Request) -> OpenRequest:
+    return request.scope["open_request"]
 
 
 def request_id(request: Request) -> str | None:

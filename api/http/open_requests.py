@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ...core.batch_fold import MAX_FILE_BYTES
+from ...schemas.batches import MAX_FILE_BYTES
 from ...schemas.errors import Refusal
 from .auth import Caller
 from .turns import LoopTurns
@@ -28,7 +28,7 @@ _DRAIN_S = 120
 
 
 @dataclass(frozen=True, slots=True)
-class VisitLimits:
+class RequestLimits:
     max_connections: int
     max_buffered_bytes: int
     body_timeout_s: float
@@ -41,36 +41,38 @@ class ByteBudget:
         self._limit = limit
         self._total = 0
         self._by_tenant: Counter[str] = Counter()
-        self._visits: dict[str, dict[Visit, int]] = {}
+        self._requests: dict[str, dict[OpenRequest, int]] = {}
 
-    def take(self, visit: "Visit", size: int) -> None:
-        """May refuse this visit's body, or another that is still arriving."""
-        held = self._visits.setdefault(visit.tenant, {})
-        held[visit] = held.get(visit, 0) + size
-        self._by_tenant[visit.tenant] += size
+    def take(self, request: "OpenRequest", size: int) -> None:
+        """May refuse this request's body, or another that is still arriving."""
+        held = self._requests.setdefault(request.tenant, {})
+        held[request] = held.get(request, 0) + size
+        self._by_tenant[request.tenant] += size
         self._total += size
-        while (is_own := 2 * self._by_tenant[visit.tenant] > self._limit) or (
+        while (is_own := 2 * self._by_tenant[request.tenant] > self._limit) or (
             self._total > self._limit
         ):
-            sizes = self._visits[visit.tenant if is_own else self._by_tenant.most_common(1)[0][0]]
+            sizes = self._requests[
+                request.tenant if is_own else self._by_tenant.most_common(1)[0][0]
+            ]
             arriving = (each for each in sizes if each.is_arriving)
-            loser = max(arriving, key=sizes.__getitem__, default=visit)
+            loser = max(arriving, key=sizes.__getitem__, default=request)
             self.release(loser)
             message = "Too many bytes of this tenant's requests are waiting on this server."
             loser.refuse(Refusal(429, "throttled", message, reason="body_bytes", retry_after_s=2))
 
-    def release(self, visit: "Visit") -> None:
-        if (size := self._visits.get(visit.tenant, {}).pop(visit, None)) is not None:
+    def release(self, request: "OpenRequest") -> None:
+        if (size := self._requests.get(request.tenant, {}).pop(request, None)) is not None:
             self._total -= size
-            self._by_tenant[visit.tenant] -= size
-            if not self._visits[visit.tenant]:
-                del self._visits[visit.tenant], self._by_tenant[visit.tenant]
+            self._by_tenant[request.tenant] -= size
+            if not self._requests[request.tenant]:
+                del self._requests[request.tenant], self._by_tenant[request.tenant]
 
 
-class Visits:
+class OpenRequests:
     """Those of one API replica."""
 
-    def __init__(self, limits: VisitLimits) -> None:
+    def __init__(self, limits: RequestLimits) -> None:
         self.limits = limits
         self.memory = ByteBudget(limits.max_buffered_bytes)
         self.disk = ByteBudget(_UPLOAD_BYTES)
@@ -97,11 +99,11 @@ class Visits:
             del self._by_tenant[tenant]
 
 
-class Visit:
+class OpenRequest:
     """One request, from its headers to the end of its reply."""
 
-    def __init__(self, visits: Visits, scope: Scope, receive: Receive, send: Send) -> None:
-        self._visits = visits
+    def __init__(self, requests: OpenRequests, scope: Scope, receive: Receive, send: Send) -> None:
+        self._requests = requests
         self._receive = receive
         self._send = send
         self.tenant = ""
@@ -117,12 +119,12 @@ class Visit:
     def identify(self, caller: Caller) -> None:
         """From here on it counts among its tenant's connections."""
         if not self.tenant:
-            self._visits.enter(caller)
+            self._requests.enter(caller)
             self.tenant = caller.tenant
 
     async def chunks(self, *, on_disk: bool = False) -> AsyncGenerator[bytes]:
         """The body. Its bytes count as held until `release`."""
-        budget = self._visits.disk if on_disk else self._visits.memory
+        budget = self._requests.disk if on_disk else self._requests.memory
         while self.is_arriving:
             chunk = await self._next_chunk()
             if self.is_arriving or self._received > SMALL_BODY_BYTES:
@@ -137,13 +139,13 @@ class Visit:
             self._waiting.reschedule(0)
 
     def release(self) -> None:
-        self._visits.memory.release(self)
-        self._visits.disk.release(self)
+        self._requests.memory.release(self)
+        self._requests.disk.release(self)
 
     def close(self) -> None:
         self.release()
         if self.tenant:
-            self._visits.leave(self.tenant)
+            self._requests.leave(self.tenant)
 
     async def receive(self) -> Message:
         self._is_sending = True
@@ -171,10 +173,10 @@ class Visit:
 
     async def _next_chunk(self) -> bytes:
         if self._received > SMALL_BODY_BYTES:
-            await self._visits.turns.wait(self.tenant)
+            await self._requests.turns.wait(self.tenant)
         if self._refusal:
             raise self._refusal
-        timeout_s = self._visits.limits.body_timeout_s
+        timeout_s = self._requests.limits.body_timeout_s
         try:
             async with asyncio.timeout(timeout_s) as self._waiting:
                 message = await self.receive()
@@ -191,14 +193,14 @@ class Visit:
         return message.get("body", b"")
 
 
-class VisitMiddleware:
-    def __init__(self, app: ASGIApp, visits: Visits) -> None:
+class OpenRequestMiddleware:
+    def __init__(self, app: ASGIApp, requests: OpenRequests) -> None:
         self._app = app
-        self._visits = visits
+        self._requests = requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit = scope["visit"] = Visit(self._visits, scope, receive, send)
+        request = scope["open_request"] = OpenRequest(self._requests, scope, receive, send)
         try:
-            await self._app(scope, visit.receive, visit.send)
+            await self._app(scope, request.receive, request.send)
         finally:
-            visit.close()
+            request.close()

@@ -10,10 +10,10 @@ from typing import Any
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ...core.fold import Delta, Status
-from ...protocols.lazy_json import Writing, joined, write
+from ...protocols.lazy_json import LazyJson, joined, write
 from ...protocols.output import Source
 from ...schemas.errors import Refusal
+from ...schemas.jobs import Delta, Status
 from ..jobs.lookup import Found
 from ..jobs.preparer import Service
 
@@ -42,10 +42,10 @@ def error_response(refusal: Refusal, headers: Mapping[str, str] | None = None) -
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    writing = write(value)
-    if writing.values <= _INLINE_VALUES:
-        return Response(b"".join(writing.chunks()), status, headers, "application/json")
-    return StreamingResponse(written(writing), status, headers, "application/json")
+    encoded = write(value)
+    if encoded.values <= _INLINE_VALUES:
+        return Response(b"".join(encoded.chunks()), status, headers, "application/json")
+    return StreamingResponse(written(encoded), status, headers, "application/json")
 
 
 def list_response(page: Sequence[object], ids: Sequence[str], has_more: bool) -> Response:
@@ -53,16 +53,16 @@ def list_response(page: Sequence[object], ids: Sequence[str], has_more: bool) ->
     return json_response({"object": "list", "data": page, **ends, "has_more": has_more})
 
 
-def frame(data: object, fields: str = "") -> Writing:
+def frame(data: object, fields: str = "") -> LazyJson:
     """One server-sent event. `fields` are the lines that come before its data."""
     return write(data, fields.encode() + b"data: ", b"\n\n")
 
 
-async def written(writing: Writing) -> AsyncGenerator[bytes]:
-    if writing.values <= _INLINE_VALUES:
-        yield b"".join(writing.chunks()) if writing.arrays else writing.text
+async def written(encoded: LazyJson) -> AsyncGenerator[bytes]:
+    if encoded.values <= _INLINE_VALUES:
+        yield b"".join(encoded.chunks()) if encoded.arrays else encoded.text
         return
-    chunks, loop = writing.chunks(), asyncio.get_running_loop()
+    chunks, loop = encoded.chunks(), asyncio.get_running_loop()
     while chunk := await loop.run_in_executor(_WRITER, next, chunks, b""):
         yield chunk
 
@@ -71,7 +71,7 @@ async def follow_journal(
     service: Service,
     found: Found,
     source: Source,
-    frames: Callable[[int, Status | Delta], Writing],
+    frames: Callable[[int, Status | Delta], LazyJson],
     start: int = 0,
 ) -> AsyncGenerator[bytes]:
     """Frames for the journal's entries until the job ends, and `b""` when a keep-alive is due.
@@ -88,10 +88,10 @@ async def follow_journal(
             await service.loop_turns.wait(job.spec.tenant)
         entries = job.journal[start : start + _ENTRIES_AT_ONCE]
         await service.results.load(source, entries)
-        writing = joined(frames(index, entry) for index, entry in enumerate(entries, start))
+        encoded = joined(frames(index, entry) for index, entry in enumerate(entries, start))
         start += len(entries)
-        if writing.text or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
-            async for data in written(writing):
+        if encoded.text or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
+            async for data in written(encoded):
                 yield data
             sent_at = clock()
 

@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from ...broker.client import Member
 from ...broker.log import WRITE_TIMEOUT_S
-from ...core.admission import Seat
-from ...core.batch_fold import row_id
-from ...core.fold import MAX_KEEP_S, MAX_LIFE_S, JobState
+from ...core.admission import Reservation
 from ...protocols.rendering import Rendered
 from ...schemas import wire
+from ...schemas.batches import row_id
 from ...schemas.errors import BrokerUnavailable, RecordTooLarge, Refusal
+from ...schemas.jobs import MAX_KEEP_S, MAX_LIFE_S, JobState
 from ...schemas.lanes import TOP_PRIORITY, Lane, lane_of
 from ...store.files import FileStore
 from ...telemetry import traces
@@ -90,19 +90,19 @@ class Intake:
         require_current(member, _MAX_LAG_S)
         queue.require_disk()
         self._rate_limits.check(caller, tokens, member.now())
-        seat = queue.admission.admit(
+        reservation = queue.admission.admit(
             job_id, lane_of(order.priority), caller.tenant, tokens, member.policy, member.now()
         )
         self._rate_limits.charge(caller, tokens, job_id)
         try:
-            spec = await self._write_ticket(order, seat, job_id, request_digest)
+            spec = await self._write_ticket(order, reservation, job_id, request_digest)
             await member.publish(queue.model.name, [spec])
             if (job := queue.find(job_id)) is None:
                 raise BrokerUnavailable("the job reached it too late")
             # Another replica's job with the same Idempotency-Key may have made this one void.
-            if seat.displaces and job.spec == spec:
+            if reservation.displaces and job.spec == spec:
                 with suppress(BrokerUnavailable):
-                    await member.publish(queue.model.name, [wire.Shed(seat.displaces.id)])
+                    await member.publish(queue.model.name, [wire.Shed(reservation.displaces.id)])
             return job
         except (BrokerUnavailable, Refusal, asyncio.CancelledError):
             self._rate_limits.forget(job_id)
@@ -111,12 +111,14 @@ class Intake:
                 self._sweeper.abandon(job_id, "Its client was told that it was not accepted.")
             raise
         finally:
-            queue.admission.vacate(job_id)
+            queue.admission.release(job_id)
 
     async def ticket_for_row(self, order: Order, row: wire.Row, ends_at: float) -> wire.Accepted:
         """Writes the ticket of a batch's row, which faces no admission. Returns its event."""
-        seat = Seat(Lane.BATCH, order.caller.tenant, 0, None)
-        spec = await self._write_ticket(order, seat, row_id(row.batch, row.position, row.round))
+        reservation = Reservation(Lane.BATCH, order.caller.tenant, 0, None)
+        spec = await self._write_ticket(
+            order, reservation, row_id(row.batch, row.position, row.round)
+        )
         timeout_s = min(spec.timeout_s, max(0.0, ends_at - self._member.now()) + _ROW_SLACK_S)
         # Until its outcome is collected, the job is the only copy of it.
         keep_s = max(spec.keep_s, MAX_KEEP_S / 3)
@@ -129,7 +131,7 @@ class Intake:
         self._rate_limits.settle(job, self._member.now(), tenant and tenant.tokens_per_minute)
 
     async def _write_ticket(
-        self, order: Order, seat: Seat, job_id: str, request_digest: str | None = None
+        self, order: Order, reservation: Reservation, job_id: str, request_digest: str | None = None
     ) -> wire.Accepted:
         """Returns the event that makes a job of it."""
         rendered = order.rendered
@@ -144,24 +146,29 @@ class Intake:
             except OSError as error:
                 raise store_refusal(error, "The prompt could not be stored") from error
             record = wire.encode(wire.TicketHeader(wire.VERSION, job_id, name))
-        topic = self._member.topics.jobs(order.queue.model.name, seat.lane)
+        topic = self._member.topics.jobs(order.queue.model.name, reservation.lane)
         offset = (await self._member.append(topic, record, job_id.encode())).offset
         if rendered.is_shaped:
             order.queue.tickets.keep(topic, offset, record)
-        spec = self._accepted(order, seat, job_id, offset, request_digest)
+        spec = self._accepted(order, reservation, job_id, offset, request_digest)
         return replace(spec, ticket_in_file=True) if in_file else spec
 
     def _accepted(
-        self, order: Order, seat: Seat, job_id: str, ticket_offset: int, request_digest: str | None
+        self,
+        order: Order,
+        reservation: Reservation,
+        job_id: str,
+        ticket_offset: int,
+        request_digest: str | None,
     ) -> wire.Accepted:
         policy, rendered, lane = self._member.policy, order.rendered, lane_of(order.priority)
-        demoted = seat.lane is not lane
+        demoted = reservation.lane is not lane
         return wire.Accepted(
             id=job_id,
             url=order.url,
-            tenant=seat.tenant,
-            lane=seat.lane,
-            priority=TOP_PRIORITY[seat.lane] if demoted else order.priority,
+            tenant=reservation.tenant,
+            lane=reservation.lane,
+            priority=TOP_PRIORITY[reservation.lane] if demoted else order.priority,
             ttl_s=order.ttl_s or policy.ttl_s(lane),
             timeout_s=order.timeout_s or MAX_LIFE_S,
             keep_s=policy.queue.retention_s,

@@ -13,14 +13,14 @@ from ...broker.tickets import Tickets
 from ...core.admission import Admission
 from ...core.backlog import Backlog
 from ...core.demand import Demand
-from ...core.fold import JobState, Status
-from ...core.ledger import ShareRules
 from ...core.meters import Meter, Samples
 from ...core.placement import Placement
 from ...protocols.rendering import Renderer
 from ...protocols.settings import Caps
 from ...schemas import wire
 from ...schemas.errors import Refusal
+from ...schemas.flows import ShareRules
+from ...schemas.jobs import JobState, Status
 from ...schemas.lanes import Lane
 from ...store.view import JobView
 from ...telemetry.job_log import log_job

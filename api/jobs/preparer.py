@@ -13,7 +13,6 @@ import msgspec
 
 from ...broker.client import Member
 from ...broker.tickets import Tickets
-from ...core.fold import Status
 from ...protocols.output import Source
 from ...protocols.rendering import Rendered, may_block
 from ...protocols.responses.output import history_after, job_id
@@ -21,6 +20,7 @@ from ...protocols.responses.request import ResponsesRequest
 from ...protocols.settings import Caps
 from ...schemas import wire
 from ...schemas.errors import Refusal, invalid
+from ...schemas.jobs import Status
 from ...schemas.lanes import lane_of
 from ...schemas.requests import GenerateRequest, GenerationRequest, JobRequest
 from ...store.files import FileStore

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ...core.fold import JobState
 from ...schemas.errors import Refusal
+from ...schemas.jobs import JobState
 from ..http.auth import Caller
 
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from fastapi import Request, Response
 
-from ...core.fold import MAX_LIFE_S, MODEL_CHANGED, Status
 from ...protocols.output import Source
 from ...schemas.errors import Refusal
+from ...schemas.jobs import MAX_LIFE_S, MODEL_CHANGED, Status
 from ...schemas.requests import StreamOptions
 from ...schemas.wire import Route
 from ..http.auth import Caller
-from ..http.incoming import REQUEST_TYPES, Door, parse_json, request_id, validate, visit_of
+from ..http.incoming import REQUEST_TYPES, Door, open_request, parse_json, request_id, validate
 from ..http.outgoing import (
     EventStream,
     error_response,
@@ -68,7 +68,7 @@ async def place(door: Door, request: Request, url: Route, key: str | None = None
             tenant, submission.body_bytes, lambda: Idempotency.of(key, body.model_dump(**fields))
         )
     found = await service.submit(submission, once)
-    visit_of(request).release()
+    open_request(request).release()
     return Placed(found, body.request_id, bool(body.stream), body.stream_options)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from ...batches.files import published_file_id
-from ...core.batch_fold import BatchState, Phase
-from ...core.fold import JobState, Status
 from ...protocols import choices as replies
 from ...protocols.responses.output import token_usage
+from ...schemas.batches import BatchState, Phase
+from ...schemas.jobs import JobState, Status
 from ...schemas.lanes import Lane
 from ...schemas.replies import Job, JobError, LaneReport, ModelReport, Usage, WorkerReport
 from .lookup import ModelQueue

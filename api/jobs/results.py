@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...broker.tickets import BadTicket
-from ...core.fold import Delta, Status
 from ...protocols.choices import reply
 from ...protocols.output import Source, files_named
 from ...schemas.errors import Refusal
+from ...schemas.jobs import Delta, Status
 from ...schemas.wire import Ticket
 from ...store.files import FileStore
 from ..http.turns import Threads

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from ...broker.client import Member
-from ...core.fold import HORIZON_S, expiry
+from ...core.fold import expiry
 from ...schemas import wire
 from ...schemas.errors import BrokerUnavailable
+from ...schemas.jobs import HORIZON_S
 from .lookup import ModelQueue
 
 _TICK_S = 0.2

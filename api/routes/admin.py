@@ -5,9 +5,9 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from ...core.fold import DEAD_LETTER
 from ...core.policy_secrets import refuse_variables
 from ...schemas.errors import Refusal
+from ...schemas.jobs import DEAD_LETTER
 from ...schemas.policy import InvalidPolicy, Policy, Tenant, parse_policy, read_toml
 from ...schemas.replies import Job, JobList, QueueReport
 from ...store.view_file import Selection

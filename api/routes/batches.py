@@ -15,8 +15,9 @@ from msgspec.structs import replace
 
 from ...batches.files import BatchFiles, published_file_id
 from ...batches.rows import BatchDesk
-from ...core.batch_fold import MAX_FILE_LIFE_S, BatchState, Phase, row_cancellations
+from ...core.batch_fold import row_cancellations
 from ...schemas import wire
+from ...schemas.batches import MAX_FILE_LIFE_S, BatchState, Phase
 from ...schemas.errors import BrokerUnavailable, Refusal, invalid
 from ...schemas.requests import BatchRequest
 from ...store.uploads import Upload

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
 
-from ...core.batch_fold import Phase
-from ...core.fold import JobState
 from ...schemas import wire
+from ...schemas.batches import Phase
 from ...schemas.errors import Refusal, invalid
+from ...schemas.jobs import JobState
 from ...schemas.lanes import Lane
 from ...schemas.replies import Cancellations, Job, JobList, LaneSwitch, WorkerReport
 from ...schemas.requests import CancelRequest

@@ -12,12 +12,12 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from ...batches.input import lines_of
-from ...core.batch_fold import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
+from ...schemas.batches import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
 from ...schemas.errors import Refusal, invalid
 from ...store.files import WrongStore, chunks_of
 from ...store.text_files import UnreadableText
 from ...store.uploads import Upload, file_id
-from ..http.incoming import Door, visit_of
+from ..http.incoming import Door, open_request
 from ..http.outgoing import json_response, list_response
 from ..jobs.preparer import Service
 from ..store_errors import store_refusal
@@ -157,7 +157,7 @@ async def _form(request: Request) -> FormData:
 
     async def bounded() -> AsyncGenerator[bytes]:
         size = 0
-        async for chunk in visit_of(request).chunks(on_disk=True):
+        async for chunk in open_request(request).chunks(on_disk=True):
             if (size := size + len(chunk)) > MAX_FILE_BYTES + _FORM_BYTES:
                 raise _too_large(_TOO_LARGE)
             yield chunk

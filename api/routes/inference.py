@@ -5,10 +5,10 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from ...core.fold import Delta, Status
 from ...protocols.choices import ChunkWriter
-from ...protocols.lazy_json import Writing, joined
+from ...protocols.lazy_json import LazyJson, joined
 from ...protocols.output import Source
+from ...schemas.jobs import Delta, Status
 from ...schemas.requests import ChatRequest, CompletionRequest, GenerateRequest, StreamOptions
 from ...schemas.wire import Route
 from ..http.incoming import Door
@@ -70,7 +70,7 @@ async def _chunks(
 ) -> AsyncGenerator[bytes]:
     writer = ChunkWriter(source, options)
 
-    def frames(_: int, entry: Status | Delta) -> Writing:
+    def frames(_: int, entry: Status | Delta) -> LazyJson:
         return joined(map(frame, writer.chunks(entry) if isinstance(entry, Delta) else ()))
 
     async for data in follow_journal(service, found, source, frames):

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 from fastapi import FastAPI, Header, Query, Request, Response
 
-from ...core.fold import Delta, Status
 from ...protocols.choices import DeltaWriter
-from ...protocols.lazy_json import Writing
+from ...protocols.lazy_json import LazyJson
 from ...protocols.output import Source, files_named
 from ...schemas.errors import Refusal, invalid
+from ...schemas.jobs import Delta, Status
 from ...schemas.lanes import Lane
 from ...schemas.replies import Job, JobList
 from ...schemas.requests import JobRequest
@@ -168,13 +168,13 @@ async def _events(
 ) -> AsyncGenerator[bytes]:
     writer = DeltaWriter(source)
 
-    def frames(index: int, entry: Status | Delta) -> Writing:
+    def frames(index: int, entry: Status | Delta) -> LazyJson:
         if isinstance(entry, Status):
             name, data = "status", {"id": found.job.id, "status": entry}
         else:
             name, data = "delta", writer.event(entry)
         wanted = data and index >= start
-        return frame(data, f"id: {index}\nevent: {name}\n") if wanted else Writing(b"")
+        return frame(data, f"id: {index}\nevent: {name}\n") if wanted else LazyJson(b"")
 
     # Anything but plain text depends on what came before, so that is read again and not sent.
     is_plain = not source.ticket and found.job.spec.url is not Route.GENERATE

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from fastapi import FastAPI, Request
 
-from ...core.fold import JobState, Status
 from ...schemas.errors import BrokerUnavailable, Refusal
+from ...schemas.jobs import JobState, Status
 from ...schemas.lanes import Lane
 from ...schemas.replies import Job, Moment, Timeline
 from ..http.incoming import Door

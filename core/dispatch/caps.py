@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from ...schemas.flows import ShareRules
+from ...schemas.jobs import JobState
 from ...schemas.lanes import LANE_ORDER, Lane
-from ..fold import JobState
-from ..ledger import ShareRules
 from .room import width
 
 
-class Caps:
+class RunningCaps:
     def __init__(self, rules: ShareRules, running: Iterable[JobState]) -> None:
         """`running` has each job that a worker runs or is about to, in the order of starting."""
         self._rules = rules

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from itertools import chain, takewhile
 
 from ...schemas import wire
+from ...schemas.flows import Flow, ShareRules
+from ...schemas.jobs import JobState, Status
 from ...schemas.lanes import LANE_ORDER, Lane
 from ..backlog import Backlog
 from ..fair_shares import turn_work
-from ..fold import JobState, Status
-from ..ledger import Flow, Ledger, ShareRules
+from ..ledger import Ledger
 from ..placement import Placement, is_for_another_tokenizer
-from .caps import Caps
+from .caps import RunningCaps
 from .fleet import Fleet
 from .room import Holding, Room
 
@@ -199,9 +200,9 @@ class Dispatcher:
         is_moving = now - holding.progressed_at < _PATIENCE_S
         return is_moving, -LANE_ORDER[holding.standing.flow.lane], holding.kv_tokens
 
-    def _caps(self) -> Caps:
+    def _caps(self) -> RunningCaps:
         claimed = (holding.job for holding in self.held.values())
-        return Caps(self.ledger.rules, chain(self.fleet.under_way(), claimed))
+        return RunningCaps(self.ledger.rules, chain(self.fleet.under_way(), claimed))
 
     def _withdraw(self, job_id: str) -> None:
         self.backlog.discard(job_id)
@@ -209,7 +210,7 @@ class Dispatcher:
         self.outdated.pop(job_id, None)
 
     def _next(
-        self, ledger: Ledger, room: Room, caps: Caps, now: float
+        self, ledger: Ledger, room: Room, caps: RunningCaps, now: float
     ) -> tuple[Holding, bool] | None:
         while expired := [job for job in self.backlog.heads() if job.deadline < now]:
             for job in expired:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from ...schemas.flows import Flow
+from ...schemas.jobs import JobState
 from ...schemas.lanes import LANE_ORDER, Lane
 from ...schemas.wire import Capacity
-from ..fold import JobState
-from ..ledger import Flow
 from ..placement import Placement
 from .room import LOOK_AHEAD_TOKENS
 

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from ...schemas.flows import Flow, ShareRules, Standing
+from ...schemas.jobs import JobState
 from ...schemas.lanes import Lane
 from ...schemas.wire import Capacity
 from ..fair_shares import fair_parts, turn_tokens
-from ..fold import JobState
-from ..ledger import Flow, Ledger, ShareRules, Standing
+from ..ledger import Ledger
 
 # A claim counts this much of a job's output in advance, in the ledger and against memory.
 LOOK_AHEAD_TOKENS = 64

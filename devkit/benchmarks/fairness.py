@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from ...bench.client import Client, Timing, connect, make_prompt
-from ...core.ledger import ShareRules
+from ...schemas.flows import ShareRules
 from ...schemas.lanes import USUAL_PRIORITY, Lane
 from .rig import get, submit
 

@@ -12,7 +12,7 @@ from ...schemas.errors import FatalError, first_line
 from ..interface import EngineSettings, Limits
 from ..layers.cpu import runner as native
 from ..layers.cpu.library import load_kernels
-from . import llama as llama_shape
+from . import llama
 from .probe import SHORTEST, Probe
 from .runner import Runner, Unavailable
 from .torch_runner import TorchRunner
@@ -87,7 +87,7 @@ def _on_cuda(
 
     if not settings.cuda_kernels:
         return
-    if llama_shape.fits(model):
+    if llama.fits(model):
         if not settings.enforce_eager:
             yield "CUDA graphs", partial(fused, True)
         yield "the fused kernels", partial(fused, False)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...core.ledger import Flow, Standing
+from ...schemas.flows import Flow, Standing
 from ...schemas.lanes import Lane
 from ...schemas.sampling import Sampling
 from ..interface import Limits, Request, SequenceId

@@ -3,7 +3,8 @@
 import pickle
 from typing import NamedTuple
 
-from ...core.ledger import Flow, Ledger
+from ...core.ledger import Ledger
+from ...schemas.flows import Flow
 from ..interface import Request, SequenceId
 
 HEADER_BYTES = 4

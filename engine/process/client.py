@@ -9,8 +9,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from ...core.ledger import Flow, Ledger
+from ...core.ledger import Ledger
 from ...schemas.errors import FatalError
+from ...schemas.flows import Flow
 from ..interface import EngineCrashed, EngineSettings, Limits, Report, Request, SequenceId
 from .channel import HEADER_BYTES, Abort, Add, OnTrial, SetShares, frame
 

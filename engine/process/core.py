@@ -19,7 +19,7 @@ from ..transfer import Download
 logger = logging.getLogger("fairlane.engine")
 
 
-class _Flight(NamedTuple):
+class _PendingStep(NamedTuple):
     """A step that the device has been given, and whose tokens the host has not seen."""
 
     chunks: list[Chunk]
@@ -42,13 +42,13 @@ class EngineCore:
         # Another thread sets this when a chat arrives. If the scheduler allows, the step is then
         # dropped at the next layer, and planned again with the newcomer.
         self.interrupt = ctypes.c_int()
-        self._flight: _Flight | None = None
+        self._pending: _PendingStep | None = None
         self._began = 0.0
 
     @torch.inference_mode()
     def step(self) -> Report | None:
         """The report of the step that ended meanwhile, if one did."""
-        scheduler, earlier = self.scheduler, self._flight
+        scheduler, earlier = self.scheduler, self._pending
         chunks = scheduler.plan()
         size = sum(chunk.tokens for chunk in chunks)
         overlaps = 0 < size <= self.runner.overlap_tokens and not scheduler.on_trial
@@ -66,7 +66,7 @@ class EngineCore:
             logits = self.runner.forward(chunks, interrupt, earlier.tokens if earlier else None)
             report = self._land()
             if logits is not None:
-                self._flight = self._launch(chunks, logits)
+                self._pending = self._launch(chunks, logits)
         except (MemoryError, RuntimeError) as error:
             if not (_is_out_of_memory(error) and (tokens := scheduler.shrink(chunks))):
                 raise
@@ -74,23 +74,23 @@ class EngineCore:
         # With nothing left to run, no call may come for a long time.
         return report if overlaps and (report or scheduler.sequences) else self._land()
 
-    def _launch(self, chunks: list[Chunk], logits: Tensor) -> _Flight | None:
+    def _launch(self, chunks: list[Chunk], logits: Tensor) -> _PendingStep | None:
         if not any(map(self.scheduler.holds, chunks)):
             return None
         scores = StepScores(logits, chunks)
         tokens = sample(scores.sampling_logits, [each.sequence for each in chunks if each.samples])
         results = Download([tokens, *scores.rows(tokens)])
-        return _Flight(chunks, self.scheduler.advance(chunks), scores, tokens, results)
+        return _PendingStep(chunks, self.scheduler.advance(chunks), scores, tokens, results)
 
     def _land(self) -> Report | None:
-        flight, self._flight = self._flight, None
-        if flight is None:
+        pending, self._pending = self._pending, None
+        if pending is None:
             return None
-        tokens, *rows = flight.results.wait()
+        tokens, *rows = pending.results.wait()
         began, self._began = self._began, time.perf_counter()
-        self.scheduler.resolve(flight.chunks, flight.report, tokens.tolist(), self._began - began)
-        flight.report.scored.extend(flight.scores.labelled(rows))
-        return flight.report
+        self.scheduler.resolve(pending.chunks, pending.report, tokens.tolist(), self._began - began)
+        pending.report.scored.extend(pending.scores.labelled(rows))
+        return pending.report
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
-from ...core.ledger import Flow, Ledger
+from ...core.ledger import Ledger
+from ...schemas.flows import Flow
 from .blocks import BlockPool
 from .memory_shares import MemoryShares
 from .sequence import Sequence

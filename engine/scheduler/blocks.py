@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import Counter, OrderedDict
 
-from ...core.ledger import Flow
+from ...schemas.flows import Flow
 from .sequence import Sequence
 
 BLOCK_TOKENS = 16

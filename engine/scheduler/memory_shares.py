@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 
 from ...core.fair_shares import fair_parts, turn_work
-from ...core.ledger import Flow, Ledger
+from ...core.ledger import Ledger
+from ...schemas.flows import Flow
 from .blocks import BLOCK_TOKENS, BlockPool
 from .sequence import Sequence
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from ...core.ledger import HEAD_START, Discipline, Ledger
+from ...core.ledger import HEAD_START, Ledger
+from ...schemas.flows import Discipline
 from ...schemas.lanes import Lane
 from .allocator import Allocator
 from .sequence import Chunk, Sequence

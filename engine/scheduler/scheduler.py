@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
-from ...core.ledger import Flow, Ledger
+from ...core.ledger import Ledger
+from ...schemas.flows import Flow
 from ...schemas.lanes import Lane
 from ..interface import Failure, Limits, Report, Request, SequenceId, Token
 from ..sampling.guide import Guide

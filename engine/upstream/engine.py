@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
 
-from ...core.ledger import Flow, Ledger
+from ...core.ledger import Ledger
+from ...schemas.flows import Flow
 from ...schemas.lanes import Lane
 from ..interface import (
     EngineCrashed,
@@ -21,8 +22,8 @@ from ..interface import (
     Token,
 )
 from .dialects import Exchange, Piece, Unsupported
-from .handshake import Upstream, greet
-from .server import Server, Trouble
+from .handshake import Upstream, identify_upstream
+from .server import Server, UpstreamError
 from .slots import Call, deal
 
 logger = logging.getLogger("fairlane.upstream")
@@ -89,10 +90,10 @@ class UpstreamEngine:
         told = None
         while True:
             try:
-                greeting = await greet(self._server, self._upstream, self._settings)
+                greeting = await identify_upstream(self._server, self._upstream, self._settings)
                 break
-            except Trouble as trouble:
-                if told != (told := str(trouble)):
+            except UpstreamError as error:
+                if told != (told := str(error)):
                     logger.warning("waiting for the upstream at %s: %s", self._server.url, told)
             await asyncio.sleep(1)
         self._greeting, self.limits = greeting, greeting.limits
@@ -142,8 +143,8 @@ class UpstreamEngine:
                 self._fail(call, "cannot_resume", f"The job was interrupted, and {why}.")
         except Unsupported as what:
             self._fail(call, "upstream_unsupported", f"The upstream server cannot apply {what}.")
-        except Trouble as trouble:
-            self._back_off(call, trouble)
+        except UpstreamError as error:
+            self._back_off(call, error)
         except Exception as error:  # a fault of ours, which must end the worker and not be lost
             self._crash = error
         self._close(call)
@@ -161,9 +162,9 @@ class UpstreamEngine:
                     piece = exchange.read(event)
                     known = all(0 <= each < self._upstream.vocab_size for each in piece.token_ids)
                 except (LookupError, TypeError, ValueError, AttributeError, struct.error):
-                    raise Trouble("its stream is not in a form that is known", 500) from None
+                    raise UpstreamError("its stream is not in a form that is known", 500) from None
                 if not known:
-                    raise Trouble("it gave a token that --model does not have", 500)
+                    raise UpstreamError("it gave a token that --model does not have", 500)
                 last.cached_tokens = piece.cached_tokens or last.cached_tokens
                 if not last.token_ids:
                     self._take(call, piece, last)
@@ -171,7 +172,7 @@ class UpstreamEngine:
                     break  # It does not know the token that ends the answer.
                 last.finish_reason = last.finish_reason or piece.finish_reason
         if last.finish_reason is None:
-            raise Trouble("its stream broke off", 500)
+            raise UpstreamError("its stream broke off", 500)
         if is_first_try and last.cached_tokens:
             self._report.cached.append((request.id, min(last.cached_tokens, len(request.prompt))))
         if last.token_ids:
@@ -207,24 +208,24 @@ class UpstreamEngine:
             call.errors *= call.request.is_withheld
             self._deal()
 
-    def _back_off(self, call: Call, trouble: Trouble) -> None:
-        said, lane = f": {trouble.said}" if trouble.said else ".", call.lane
-        if not (trouble.is_outage or trouble.is_overload):
+    def _back_off(self, call: Call, error: UpstreamError) -> None:
+        said, lane = f": {error.said}" if error.said else ".", call.lane
+        if not (error.is_outage or error.is_overload):
             call.errors += 1
-            if trouble.status < 500:
+            if error.status < 500:
                 return self._fail(call, "upstream_refused", f"The upstream refused the job{said}")
             if call.errors >= _MAX_ERRORS:
-                message = f"The upstream failed {call.errors} times; at last {trouble}{said}"
+                message = f"The upstream failed {call.errors} times; at last {error}{said}"
                 return self._fail(call, "upstream_failed", message)
         if lane in self._held_back:
             return None
         pauses = self._pauses[lane] = self._pauses[lane] + 1
-        if trouble.is_outage and pauses > _OUTAGE_PAUSES:
-            self._crash = self._crashed(str(trouble))
+        if error.is_outage and pauses > _OUTAGE_PAUSES:
+            self._crash = self._crashed(str(error))
             return self._has_news.set()
         pause_s = _FIRST_PAUSE_S * 2 ** min(pauses - 1, 10) * random.uniform(0.75, 1.25)
-        pause_s = min(max(pause_s, trouble.wait_s), _LONGEST_PAUSE_S)
-        logger.warning("the upstream: %s; the %s lane waits %.1f s", trouble, lane, pause_s)
+        pause_s = min(max(pause_s, error.wait_s), _LONGEST_PAUSE_S)
+        logger.warning("the upstream: %s; the %s lane waits %.1f s", error, lane, pause_s)
         self._held_back.add(lane)
         asyncio.get_running_loop().call_later(pause_s, self._go_on, lane)
         return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...schemas.errors import FatalError
 from ..interface import EngineSettings, Limits
 from .dialects import Kind, Speller
-from .server import Json, Server, Trouble
+from .server import Json, Server, UpstreamError
 
 logger = logging.getLogger("fairlane.upstream")
 
@@ -30,21 +30,23 @@ class Upstream:
     spell: Speller
 
 
-class Greeting(NamedTuple):
+class UpstreamInfo(NamedTuple):
     kind: Kind
     model: str
     limits: Limits
 
 
-async def greet(server: Server, upstream: Upstream, settings: EngineSettings) -> Greeting:
-    """Raises `Trouble` if it may yet come up."""
+async def identify_upstream(
+    server: Server, upstream: Upstream, settings: EngineSettings
+) -> UpstreamInfo:
+    """Raises `UpstreamError` if it may yet come up."""
     try:
         card = _card(await server.ask("/v1/models"), upstream)
-    except Trouble as trouble:
-        if trouble.status in (401, 403):
-            raise FatalError(f"--upstream: {trouble}; see --upstream-api-key") from None
-        if trouble.status and not trouble.is_overload:
-            raise FatalError(f"--upstream: {trouble} at /v1/models") from None
+    except UpstreamError as error:
+        if error.status in (401, 403):
+            raise FatalError(f"--upstream: {error}; see --upstream-api-key") from None
+        if error.status and not error.is_overload:
+            raise FatalError(f"--upstream: {error} at /v1/models") from None
         raise
     owner = card.get("owned_by")
     kind: Kind = owner if owner in ("sglang", "llamacpp") else "vllm"
@@ -60,7 +62,7 @@ async def greet(server: Server, upstream: Upstream, settings: EngineSettings) ->
     prefill = settings.max_num_batched_tokens or prefill
     description = f"{owner or 'a server'} at {server.url}"
     limits = Limits(slots, prefill, context, slots * context, description, is_upstream=True)
-    return Greeting(kind, card["id"], limits)
+    return UpstreamInfo(kind, card["id"], limits)
 
 
 def _card(listing: Json, upstream: Upstream) -> Json:
@@ -77,7 +79,7 @@ def _card(listing: Json, upstream: Upstream) -> Json:
 
 async def _check_tokenizer(server: Server, upstream: Upstream, model: str) -> None:
     body = {"model": model, "prompt": SAMPLE, "content": SAMPLE, "add_special_tokens": False}
-    with suppress(Trouble, KeyError):
+    with suppress(UpstreamError, KeyError):
         if (await server.ask("/tokenize", body))["tokens"] == upstream.sample_ids:
             return
         raise FatalError(

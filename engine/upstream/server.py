@@ -18,7 +18,7 @@ _ASK_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _LINE_BYTES = 8 * 1024 * 1024
 
 
-class Trouble(Exception):
+class UpstreamError(Exception):
     """`str` is safe to log. `said` may quote a prompt, so only the job's owner may see it."""
 
     def __init__(self, what: str, status: int = 0, said: str = "", wait_s: float = 0.0) -> None:
@@ -72,9 +72,9 @@ class Server:
                         if field == b"error" or event.get("error"):
                             raise _reported(event)
                         yield event
-        except Trouble as trouble:
-            if _PRIORITY in headers and "priority scheduling" in trouble.said.lower():
-                self._takes_priority, trouble.status = False, 503
+        except UpstreamError as error:
+            if _PRIORITY in headers and "priority scheduling" in error.said.lower():
+                self._takes_priority, error.status = False, 503
                 logger.warning("the upstream refuses priorities, so they are no longer sent")
             raise
 
@@ -91,14 +91,14 @@ class Server:
                     raise await _refused(reply)
                 yield reply
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Trouble(f"the connection failed ({type(error).__name__})") from None
+            raise UpstreamError(f"the connection failed ({type(error).__name__})") from None
 
 
 def _parsed(data: bytes) -> Json:
     with suppress(ValueError):
         if isinstance(value := json.loads(data), dict):
             return value
-    raise Trouble("its answer is not a JSON object", 500)
+    raise UpstreamError("its answer is not a JSON object", 500)
 
 
 def _message(answer: Json) -> str:
@@ -106,19 +106,19 @@ def _message(answer: Json) -> str:
     return str(error.get("message", "") if isinstance(error, dict) else error)[:500]
 
 
-def _reported(event: Json) -> Trouble:
+def _reported(event: Json) -> UpstreamError:
     """An error in a stream that began well."""
     error = event.get("error") or event
     code = error.get("code") if isinstance(error, dict) else None
     known = {"shed": 503, "shutting_down": 503, "ttl_expired": 504, "grammar_failed": 400}
     status = code if isinstance(code, int) else known.get(str(code), 500)
-    return Trouble(f"its stream ended in error {status}", status, _message(event))
+    return UpstreamError(f"its stream ended in error {status}", status, _message(event))
 
 
-async def _refused(reply: aiohttp.ClientResponse) -> Trouble:
-    trouble = Trouble(f"it answered {reply.status}", reply.status)
-    with suppress(Trouble):
-        trouble.said = _message(_parsed(await reply.content.read(65_536)))
+async def _refused(reply: aiohttp.ClientResponse) -> UpstreamError:
+    error = UpstreamError(f"it answered {reply.status}", reply.status)
+    with suppress(UpstreamError):
+        error.said = _message(_parsed(await reply.content.read(65_536)))
     if (wait := reply.headers.get("Retry-After", "")).isdecimal():
-        trouble.wait_s = float(wait)
-    return trouble
+        error.wait_s = float(wait)
+    return error

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...core.fair_shares import fair_parts, turn_tokens, turn_work
-from ...core.ledger import HEAD_START, Flow, Ledger
+from ...core.ledger import HEAD_START, Ledger
+from ...schemas.flows import Flow
 from ...schemas.lanes import Lane
 from ..interface import Limits, Request
 

@@ -3,10 +3,10 @@
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from ...schemas.conversation import MAX_MESSAGES
 from ...schemas.errors import Refusal, invalid, unsupported
+from ...schemas.replies import Json
 from ...schemas.requests import ChatRequest, TextRequest
 from ...schemas.sampling import Sampling
 from .request import (
@@ -19,8 +19,6 @@ from .request import (
     TextFormat,
     TextPart,
 )
-
-Json = dict[str, Any]
 
 _OWN_NAMES = {
     "messages": "input",

@@ -5,17 +5,15 @@ The events follow from the journal alone, so their numbers are the same on every
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from msgspec import structs
 
-from ...core.fold import Delta, JobState, Status
+from ...schemas.jobs import Delta, JobState, Status
+from ...schemas.replies import Json
 from ...schemas.scores import Rows
 from ...text.tool_parser import CallStart
 from ..logprobs import Logprobs
 from ..output import Piece, Reader, Source
-
-Json = dict[str, Any]
 
 _JOB, _RESPONSE = "job_", "resp_"
 

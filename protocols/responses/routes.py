@@ -20,10 +20,10 @@ from ...api.jobs.preparer import Service
 from ...api.jobs.replies import failure, place, wait_and_answer
 from ...api.openapi import takes
 from ...api.routes.jobs import IdempotencyKey, PageLimit
-from ...core.fold import Delta, Status
 from ...schemas.errors import invalid
+from ...schemas.jobs import Delta, Status
 from ...schemas.wire import Route
-from ..lazy_json import Writing, joined
+from ..lazy_json import LazyJson, joined
 from ..output import Source
 from .output import EventWriter
 from .request import ResponsesRequest
@@ -108,12 +108,12 @@ async def _events(
 ) -> AsyncGenerator[bytes]:
     writer = EventWriter(source)
 
-    def framed(events: list[dict[str, Any]]) -> Writing:
+    def framed(events: list[dict[str, Any]]) -> LazyJson:
         return joined(
             frame(e, f"event: {e['type']}\n") for e in events if e["sequence_number"] > after
         )
 
-    def frames(_: int, entry: Status | Delta) -> Writing:
+    def frames(_: int, entry: Status | Delta) -> LazyJson:
         return framed(writer.events(entry))
 
     async for data in follow_journal(service, found, source, frames):

@@ -15,10 +15,10 @@ import pytest
 
 from fairlane.api.http.turns import Threads
 from fairlane.core.backlog import Backlog
-from fairlane.core.fold import Status
-from fairlane.core.ledger import ShareRules
 from fairlane.protocols.rendering import Renderer
 from fairlane.schemas import wire
+from fairlane.schemas.flows import ShareRules
+from fairlane.schemas.jobs import Status
 from fairlane.schemas.lanes import Lane
 from fairlane.store.view import JobView
 from fairlane.store.view_file import Selection, ViewFile

@@ -10,9 +10,9 @@ import pytest
 from fairlane.batches.feeder import window
 from fairlane.batches.files import BatchFiles
 from fairlane.batches.input import read_rows
-from fairlane.core.batch_fold import BatchState, Phase, row_id
-from fairlane.core.fold import MODEL_CHANGED
 from fairlane.schemas import wire
+from fairlane.schemas.batches import BatchState, Phase, row_id
+from fairlane.schemas.jobs import MODEL_CHANGED
 from fairlane.store.files import FileStore
 from fairlane.store.uploads import Uploads, file_id
 from fairlane.store.view import JobView

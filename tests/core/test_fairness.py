@@ -7,8 +7,8 @@ import pytest
 from fairlane.bench.scenario import Hardware, Scenario, Traffic
 from fairlane.bench.simulator import Simulation
 from fairlane.core.fold import fold
-from fairlane.core.ledger import DEFAULT_WEIGHTS, Flow
 from fairlane.schemas import wire
+from fairlane.schemas.flows import DEFAULT_WEIGHTS, Flow
 from fairlane.schemas.lanes import Lane
 from fairlane.schemas.policy import parse_policy
 

@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from fairlane.core.fold import HORIZON_S, Delta, Status, expiry, fold
+from fairlane.core.fold import expiry, fold
 from fairlane.schemas import wire
+from fairlane.schemas.jobs import HORIZON_S, Delta, Status
 
 from ..builders import accepted, queued
 

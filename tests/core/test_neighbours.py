@@ -7,7 +7,7 @@ import pytest
 
 from fairlane.bench.scenario import Traffic
 from fairlane.core.fair_shares import fair_parts
-from fairlane.core.ledger import Flow, ShareRules
+from fairlane.schemas.flows import Flow, ShareRules
 from fairlane.schemas.lanes import Lane
 from fairlane.schemas.requests import MAX_CHOICES
 

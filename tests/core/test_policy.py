@@ -9,9 +9,9 @@ from fairlane.api.jobs.rate_limits import RateLimits
 from fairlane.core.admission import Admission
 from fairlane.core.backlog import Backlog
 from fairlane.core.fold import fold
-from fairlane.core.ledger import ShareRules
 from fairlane.schemas import wire
 from fairlane.schemas.errors import Refusal
+from fairlane.schemas.flows import ShareRules
 from fairlane.schemas.lanes import USUAL_PRIORITY, Lane
 from fairlane.schemas.policy import InvalidPolicy, Tenant, hash_key, parse_policy, parse_policy_file
 
@@ -99,7 +99,7 @@ def test_a_position_counts_other_lanes_by_their_share():
     assert backlog.position(queued("standard39", 5, at=39)) == 50
 
 
-class Door:
+class AdmittingQueue:
     def __init__(self, tenants=None, **queue):
         self.policy = parse_policy({"queue": {"capacity": 100} | queue, "tenants": tenants or {}})
         self.backlog = Backlog(ShareRules())
@@ -112,18 +112,24 @@ class Door:
             self.now += 1e-6
             name = str(self.now)
             try:
-                seat = self.admission.admit(name, Lane(lane), tenant, tokens, self.policy, self.now)
+                reservation = self.admission.admit(
+                    name, Lane(lane), tenant, tokens, self.policy, self.now
+                )
             except Refusal as refusal:
                 self.refusal = refusal
                 return (refusal.status, refusal.code, refusal.reason)
-            if seat.displaces:
-                self.shed.append(seat.displaces)
-                self.backlog.discard(seat.displaces.id)
-            shape = {"tenant": tenant, "demoted": seat.lane != lane, "prompt_lengths": (tokens,)}
-            job = queued(name, USUAL_PRIORITY[seat.lane], self.now, **shape)
+            if reservation.displaces:
+                self.shed.append(reservation.displaces)
+                self.backlog.discard(reservation.displaces.id)
+            shape = {
+                "tenant": tenant,
+                "demoted": reservation.lane != lane,
+                "prompt_lengths": (tokens,),
+            }
+            job = queued(name, USUAL_PRIORITY[reservation.lane], self.now, **shape)
             self.backlog.add(job)
             self.admission.observe(job, job.spec, self.policy)
-        return seat.lane
+        return reservation.lane
 
     def serve(self, lane, seconds=0.0):
         job = next(job for job in self.backlog if job.spec.lane == lane)
@@ -134,64 +140,66 @@ class Door:
 
 
 def test_the_stages_of_backpressure():
-    door = Door()
-    assert door.offer("batch", 70) == "batch"
-    assert door.offer("batch") == (429, "throttled", "backpressure")
-    assert door.offer("interactive", 19) == "interactive"
-    assert door.offer("batch") == (429, "throttled", "backpressure")
-    door.offer("interactive")
-    assert door.offer("batch") == (503, "queue_full", "backpressure")
+    queue = AdmittingQueue()
+    assert queue.offer("batch", 70) == "batch"
+    assert queue.offer("batch") == (429, "throttled", "backpressure")
+    assert queue.offer("interactive", 19) == "interactive"
+    assert queue.offer("batch") == (429, "throttled", "backpressure")
+    queue.offer("interactive")
+    assert queue.offer("batch") == (503, "queue_full", "backpressure")
     # Its reserve.
-    assert door.offer("standard") == "standard"
-    assert door.offer("standard") == (503, "queue_full", "backpressure")
+    assert queue.offer("standard") == "standard"
+    assert queue.offer("standard") == (503, "queue_full", "backpressure")
 
-    door.offer("interactive", 9)
-    newest_first = [job for job in reversed(door.backlog) if job.spec.lane == "batch"]
-    assert door.offer("interactive", 31) == "interactive"
-    assert door.offer("interactive", 40) == "standard"
-    assert door.shed[:70] == newest_first and door.shed[70].spec.lane == "standard"
-    assert door.offer("interactive") == (503, "queue_full", "capacity")
-    assert door.backlog.lane_depth == {"interactive": 60, "standard": 40, "batch": 0}
+    queue.offer("interactive", 9)
+    newest_first = [job for job in reversed(queue.backlog) if job.spec.lane == "batch"]
+    assert queue.offer("interactive", 31) == "interactive"
+    assert queue.offer("interactive", 40) == "standard"
+    assert queue.shed[:70] == newest_first and queue.shed[70].spec.lane == "standard"
+    assert queue.offer("interactive") == (503, "queue_full", "capacity")
+    assert queue.backlog.lane_depth == {"interactive": 60, "standard": 40, "batch": 0}
 
 
 def test_a_throttled_lane_is_admitted_as_fast_as_it_starts():
-    door = Door()
-    door.offer("batch", 70)
-    door.offer("interactive", 10)
-    door.serve("batch")
-    door.serve("interactive")
-    assert door.offer("batch") == "batch"
-    assert door.offer("batch")[0] == 429
+    queue = AdmittingQueue()
+    queue.offer("batch", 70)
+    queue.offer("interactive", 10)
+    queue.serve("batch")
+    queue.serve("interactive")
+    assert queue.offer("batch") == "batch"
+    assert queue.offer("batch")[0] == 429
 
 
 def test_retry_after_follows_the_drain_rate():
-    door = Door()
-    door.offer("batch", 70)
+    queue = AdmittingQueue()
+    queue.offer("batch", 70)
     for _ in range(20):
-        door.serve("batch", seconds=0.5)
-    door.offer("interactive", 45)
-    assert door.offer("batch")[0] == 503
+        queue.serve("batch", seconds=0.5)
+    queue.offer("interactive", 45)
+    assert queue.offer("batch")[0] == 503
     # 26 jobs have to go, at two a second.
-    assert door.refusal.retry_after_s == pytest.approx(13, rel=0.01)
+    assert queue.refusal.retry_after_s == pytest.approx(13, rel=0.01)
 
 
 def test_jobs_that_are_still_being_written_count():
-    door = Door(capacity=2)
-    door.offer("batch")
-    seats = [door.admission.admit(n, Lane.INTERACTIVE, "a", 1, door.policy, 0) for n in "xy"]
-    assert [bool(seat.displaces) for seat in seats] == [False, True]
-    assert door.offer("interactive") == (503, "queue_full", "capacity")
-    door.admission.vacate("x")
-    assert door.offer("interactive") == "interactive"
+    queue = AdmittingQueue(capacity=2)
+    queue.offer("batch")
+    reservations = [
+        queue.admission.admit(n, Lane.INTERACTIVE, "a", 1, queue.policy, 0) for n in "xy"
+    ]
+    assert [bool(reservation.displaces) for reservation in reservations] == [False, True]
+    assert queue.offer("interactive") == (503, "queue_full", "capacity")
+    queue.admission.release("x")
+    assert queue.offer("interactive") == "interactive"
 
 
 def test_caps_on_a_tenant_and_on_tokens():
-    door = Door({"a": {"max_queued": 3}}, max_queued_tokens=1000)
-    assert door.offer("standard", 4) == (429, "throttled", "tenant_cap")
-    assert door.offer("standard", tenant="b", tokens=870) == "standard"
-    assert door.offer("standard", tenant="b") == (503, "queue_full", "queued_tokens")
-    assert door.offer("interactive", tenant="b", tokens=100) == "interactive"
-    assert door.offer("interactive", tenant="b") == (503, "queue_full", "queued_tokens")
+    queue = AdmittingQueue({"a": {"max_queued": 3}}, max_queued_tokens=1000)
+    assert queue.offer("standard", 4) == (429, "throttled", "tenant_cap")
+    assert queue.offer("standard", tenant="b", tokens=870) == "standard"
+    assert queue.offer("standard", tenant="b") == (503, "queue_full", "queued_tokens")
+    assert queue.offer("interactive", tenant="b", tokens=100) == "interactive"
+    assert queue.offer("interactive", tenant="b") == (503, "queue_full", "queued_tokens")
 
 
 def test_rate_limits_refill_and_count_output():

@@ -11,10 +11,10 @@ from fairlane.bench.scenario import Hardware, Scenario, Traffic
 from fairlane.bench.simulator import Simulation
 from fairlane.cli.main import fairlane
 from fairlane.core.backlog import Backlog
-from fairlane.core.batch_fold import BatchState
 from fairlane.core.demand import Demand
-from fairlane.core.ledger import ShareRules
 from fairlane.schemas import wire
+from fairlane.schemas.batches import BatchState
+from fairlane.schemas.flows import ShareRules
 from fairlane.schemas.lanes import Lane
 from fairlane.schemas.policy import parse_policy
 

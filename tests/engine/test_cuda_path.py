@@ -16,7 +16,7 @@ from fairlane.engine.attention import triton_kernels as attention
 from fairlane.engine.attention.paged import PagedAttention
 from fairlane.engine.interface import EngineSettings
 from fairlane.engine.layers.cuda import graphs, runner
-from fairlane.engine.models import backends as choice
+from fairlane.engine.models import backends
 from fairlane.engine.models.loader import build_engine
 from fairlane.engine.models.runner import PackedBatch
 from fairlane.engine.scheduler.sequence import Chunk, Sequence
@@ -32,7 +32,7 @@ CPU = torch.device("cpu")
 def small(monkeypatch):
     """The interpreter takes milliseconds for each program of a grid."""
     monkeypatch.setattr(graphs, "BUCKETS", (1, 2, 4, 16))
-    monkeypatch.setattr(choice, "CUDA_PROBE_TOKENS", 24)
+    monkeypatch.setattr(backends, "CUDA_PROBE_TOKENS", 24)
     monkeypatch.setattr(attention, "_PROGRAMS", 4)
 
 

@@ -15,8 +15,7 @@ from fairlane.cli.settings import DEFAULT_MODEL
 from fairlane.engine.interface import EngineSettings
 from fairlane.engine.layers.cpu.library import load_kernels
 from fairlane.engine.layers.cpu.packing import quantized
-from fairlane.engine.models import backends as choice
-from fairlane.engine.models import loader
+from fairlane.engine.models import backends, loader
 from fairlane.schemas.errors import FatalError
 from fairlane.text.hub import locate
 
@@ -92,7 +91,7 @@ def test_the_kernels_match_transformers_logits_at_every_vector_width(monkeypatch
     model = tiny_model(intermediate_size=2048, initializer_range=0.05, attention_bias=True)
     if weights == "bf16":
         model = model.bfloat16().float()
-    monkeypatch.setattr(choice, "load_kernels", lambda: load_kernels(target))
+    monkeypatch.setattr(backends, "load_kernels", lambda: load_kernels(target))
     quantization, tolerance = ("int8", 1e-3) if weights == "int8" else ("none", 1e-4)
     engine = engine_for(model, max_num_batched_tokens=256, quantization=quantization)
     assert "native" in engine.runner.name

@@ -105,7 +105,7 @@ def test_an_urgent_job_takes_the_memory_that_two_victims_share():
 def test_under_any_workload_a_sequence_reads_only_its_own_tokens(overlapped):
     """Follows what each slot of the cache would hold, with aborts, evictions and early ends."""
     for seed in range(40):
-        rng, memory, flight = random.Random(seed), {}, None
+        rng, memory, pending = random.Random(seed), {}, None
         engine = scheduler(16 * rng.randint(8, 20), rng.randint(1, 6), rng.randint(1, 70))
         waiting = [
             request(
@@ -121,22 +121,22 @@ def test_under_any_workload_a_sequence_reads_only_its_own_tokens(overlapped):
             if engine.sequences and rng.random() < 0.01:
                 engine.abort(rng.choice(list(engine.sequences)))
             chunks = engine.plan()
-            assert chunks or flight or not engine.sequences, seed
+            assert chunks or pending or not engine.sequences, seed
             for chunk in chunks:
                 sequence = chunk.sequence
-                ids = [each if each >= 0 else flight[2][-1 - each] for each in sequence.token_ids]
+                ids = [each if each >= 0 else pending[2][-1 - each] for each in sequence.token_ids]
                 for at in range(chunk.end):
                     slot = (sequence.blocks[at // 16], at % 16)
                     content = (sequence.request.standing.flow.tenant, ids[: at + 1])
                     if at >= chunk.start:
                         memory[slot] = content
                     assert memory[slot] == content, seed
-            if flight:
-                engine.resolve(*flight, 0.01)
+            if pending:
+                engine.resolve(*pending, 0.01)
             sampled = rng.choices([0, 5, 6], [1, 20, 2], k=len(chunks))
-            flight = (chunks, engine.advance(chunks), sampled) if chunks else None
-            if flight and not overlapped:
-                flight = engine.resolve(*flight, 0.01)
+            pending = (chunks, engine.advance(chunks), sampled) if chunks else None
+            if pending and not overlapped:
+                pending = engine.resolve(*pending, 0.01)
         assert (engine.pool.free, engine.pool.holders) == (engine.pool.total, 0), seed
 
 

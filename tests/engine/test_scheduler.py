@@ -6,10 +6,11 @@ from collections import Counter
 
 import pytest
 
-from fairlane.core.ledger import Ledger, ShareRules
+from fairlane.core.ledger import Ledger
 from fairlane.engine.interface import Limits
 from fairlane.engine.scheduler.pacer import Pacer
 from fairlane.engine.scheduler.scheduler import Scheduler
+from fairlane.schemas.flows import ShareRules
 
 from ..builders import request
 

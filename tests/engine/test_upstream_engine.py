@@ -6,13 +6,14 @@ import random
 
 import pytest
 
-from fairlane.core.ledger import Ledger, ShareRules
+from fairlane.core.ledger import Ledger
 from fairlane.engine.interface import EngineCrashed, EngineSettings, Limits
 from fairlane.engine.upstream import engine as upstream_engine
 from fairlane.engine.upstream.dialects import Exchange, Unsupported
 from fairlane.engine.upstream.handshake import SAMPLE, Upstream
 from fairlane.engine.upstream.slots import Call, deal
 from fairlane.schemas.errors import FatalError
+from fairlane.schemas.flows import ShareRules
 from fairlane.schemas.lanes import Lane
 
 from ..builders import request

@@ -51,7 +51,8 @@ def test_imports_point_one_way():
 
 def test_the_engine_needs_only_torch_and_transformers():
     blocked = ["pydantic", "msgspec", "fastapi", "kafka", "sortedcontainers", "llguidance"]
-    script = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import fairlane.engine.process.__main__"
+    script = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
+    script += "import fairlane.engine.process.__main__"
     assert run(sys.executable, "-c", script + "; print('ok')") == "ok\n"
 
 

@@ -10,8 +10,8 @@ import pytest
 
 from fairlane.batches.files import BatchFiles
 from fairlane.broker.backends.embedded import EmbeddedLog
-from fairlane.core.batch_fold import BatchState
 from fairlane.schemas import wire
+from fairlane.schemas.batches import BatchState
 from fairlane.schemas.policy import Policy
 from fairlane.schemas.scores import Rows
 from fairlane.store.files import FileStore

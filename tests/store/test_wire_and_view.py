@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from fairlane.core.fold import Status
 from fairlane.core.roster import LEASE_S, Roster
 from fairlane.schemas import wire
 from fairlane.schemas.errors import FatalError
+from fairlane.schemas.jobs import Status
 from fairlane.schemas.lanes import Lane
 from fairlane.schemas.sampling import Sampling
 from fairlane.store.files import FileStore

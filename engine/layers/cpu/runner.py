@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...models import llama as llama_shape
+from ...models import llama
 from ...models.runner import PackedBatch, Unavailable
 from ...scheduler.blocks import BLOCK_TOKENS
 from ...scheduler.sequence import Chunk
@@ -16,10 +16,10 @@ from .packing import Arena, Packer, narrowed
 
 
 def require(model: Any) -> None:
-    if not llama_shape.fits(model):
-        raise Unavailable(f"they cover {', '.join(llama_shape.FAMILIES)} models with SiLU")
+    if not llama.fits(model):
+        raise Unavailable(f"they cover {', '.join(llama.FAMILIES)} models with SiLU")
     config = model.config
-    sizes = (config.hidden_size, config.intermediate_size, llama_shape.head_size(model))
+    sizes = (config.hidden_size, config.intermediate_size, llama.head_size(model))
     if any(size % 32 for size in sizes):
         raise Unavailable("they need hidden, MLP and head sizes that are multiples of 32")
 
@@ -37,7 +37,7 @@ class NativeRunner:
         windows: dict[int, int | None],
         int8: bool,
     ) -> None:
-        config, body, head_size = model.config, model.model, llama_shape.head_size(model)
+        config, body, head_size = model.config, model.model, llama.head_size(model)
         lanes: int = kernels.fairlane_lanes()
         self._kernels = kernels
         self._packer = packer = Packer(lanes, sum(each.nbytes for each in model.parameters()), int8)
@@ -48,7 +48,7 @@ class NativeRunner:
         self._embeddings = narrowed(body.embed_tokens.weight).clone()
         layers = [self._layer(layer, windows[index]) for index, layer in enumerate(body.layers)]
         self._layers = (library.Layer * len(layers))(*layers)
-        cos, sin = llama_shape.rotations(model, max_model_len)
+        cos, sin = llama.rotations(model, max_model_len)
         self._model = library.Model(
             layers=ctypes.addressof(self._layers),
             final_norm=packer.keep(body.norm.weight),
@@ -132,7 +132,7 @@ class NativeRunner:
 
     def _layer(self, layer: Any, window: int | None) -> library.Layer:
         attention, mlp, packer = layer.self_attn, layer.mlp, self._packer
-        norms = llama_shape.head_norms(attention)
+        norms = llama.head_norms(attention)
         return library.Layer(
             qkv=packer.matrix([attention.q_proj, attention.k_proj, attention.v_proj]),
             out=packer.matrix([attention.o_proj]),
@@ -142,5 +142,5 @@ class NativeRunner:
             mlp_norm=packer.keep(layer.post_attention_layernorm.weight),
             query_norm=norms and packer.keep(norms[0]),
             key_norm=norms and packer.keep(norms[1]),
-            window=window or llama_shape.NO_WINDOW,
+            window=window or llama.NO_WINDOW,
         )

@@ -11,7 +11,7 @@ from torch.nn.functional import linear, rms_norm
 
 from ...attention.triton_kernels import attend, tile_tokens
 from ...interface import Limits
-from ...models import llama as llama_shape
+from ...models import llama
 from ...models.runner import Interrupted, LayerGate, PackedBatch
 from ...scheduler.blocks import BLOCK_TOKENS, blocks_for
 from ...scheduler.sequence import Chunk
@@ -55,9 +55,9 @@ class FusedRunner:
         self._layers = [_layer(each, windows[index]) for index, each in enumerate(body.layers)]
         self._embeddings, self._head = body.embed_tokens.weight, model.lm_head.weight
         self._final_norm, self._epsilon = body.norm.weight, config.rms_norm_eps
-        self._rotations = llama_shape.rotations(model, limits.max_model_len)
+        self._rotations = llama.rotations(model, limits.max_model_len)
         self._sharing = config.num_attention_heads // config.num_key_value_heads
-        self._slot_shape = kv_heads, size = config.num_key_value_heads, llama_shape.head_size(model)
+        self._slot_shape = kv_heads, size = config.num_key_value_heads, llama.head_size(model)
         self.kv_bytes_per_token = 2 * len(self._layers) * kv_heads * size * model.dtype.itemsize
         sequences = min(limits.max_num_seqs, self.overlap_tokens)
         self._table_words = sequences * blocks_for(limits.max_model_len)
@@ -132,7 +132,7 @@ def _layer(layer: Any, window: int | None) -> _Layer:
     return _Layer(
         attention_norm=layer.input_layernorm.weight,
         qkv=_fused([attention.q_proj, attention.k_proj, attention.v_proj]),
-        head_norms=llama_shape.head_norms(attention),
+        head_norms=llama.head_norms(attention),
         window=window,
         out=_Linear(attention.o_proj.weight, attention.o_proj.bias),
         mlp_norm=layer.post_attention_layernorm.weight,

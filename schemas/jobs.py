@@ -1,0 +1,143 @@
+"""A job's state, as core/fold.py builds it from the job's events, and the limits on its life."""
+
+from enum import StrEnum
+
+import msgspec
+
+from . import wire
+from .wire import Accepted, FinishReason
+
+# An `accepted` that lands this long after it was sent is void, and every ended job is remembered
+# for at least as long. So a late duplicate can never revive a job.
+HORIZON_S = 600.0
+
+# No job lives longer than this, nor is kept longer afterwards. Topics retain more than both.
+MAX_LIFE_S = 3 * 86400.0
+MAX_KEEP_S = 3 * 86400.0
+
+# After this many crashes with no output in between, a job is run alone. One more ends it.
+SUSPECT_AFTER_CRASHES = 2
+DEAD_LETTER = "dead_letter"
+
+# The tokenizer for which a job was rendered is no longer served.
+MODEL_CHANGED = "model_changed"
+
+
+class Status(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    EXPIRED = "expired"
+
+
+class Delta(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """An entry in a job's journal: what one `output` event added."""
+
+    choice: int
+    text: str
+    tokens: int
+    finish_reason: FinishReason | None
+    scores: wire.Scores | None = None
+    prompt_scores: wire.Scores | None = None
+
+
+class Choice(msgspec.Struct, gc=False):
+    token_ids: list[int] = msgspec.field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    cached_tokens: int = 0
+
+
+class Problem(msgspec.Struct, frozen=True, gc=False):
+    code: str
+    message: str
+
+
+class JobState(msgspec.Struct, gc=False):
+    spec: Accepted
+    created_at: float
+    choices: list[Choice]
+    # All that a stream of this job shows, in order. An index into it is an SSE event id.
+    journal: list[Status | Delta]
+    status: Status = Status.QUEUED
+    attempt: int = 0
+    owner: str | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    error: Problem | None = None
+    # Attempts that have ended in a crash since the job's last output.
+    crashes: int = 0
+    deleted_at: float | None = None
+    # When its first token was made.
+    began_at: float | None = None
+    # Its latest starts and hand-backs: the time, what happened, and the worker.
+    moves: tuple[tuple[float, str, str], ...] = ()
+
+    @property
+    def id(self) -> str:
+        return self.spec.id
+
+    @property
+    def ended(self) -> bool:
+        return self.finished_at is not None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.crashes >= SUSPECT_AFTER_CRASHES
+
+    @property
+    def turn(self) -> float:
+        """The time from which its place in line counts."""
+        return self.spec.row.turn if self.spec.row else self.created_at
+
+    @property
+    def start_by(self) -> float:
+        return self.created_at + self.spec.ttl_s
+
+    @property
+    def finish_by(self) -> float:
+        return self.created_at + self.spec.timeout_s
+
+    @property
+    def deadline(self) -> float:
+        """When the job expires if nothing else happens to it."""
+        return self.finish_by if self.attempt else min(self.start_by, self.finish_by)
+
+    @property
+    def forget_at(self) -> float | None:
+        if self.finished_at is None:
+            return None
+        kept_until = self.finished_at + max(self.spec.keep_s, HORIZON_S)
+        return min(kept_until, self.deleted_at + HORIZON_S) if self.deleted_at else kept_until
+
+    def forgotten(self, now: float) -> bool:
+        forget_at = self.forget_at
+        return forget_at is not None and now > forget_at
+
+    @property
+    def positions(self) -> list[int]:
+        return [len(choice.token_ids) for choice in self.choices]
+
+    @property
+    def cached_tokens(self) -> int:
+        """A prompt counts once, so what its choices share with each other is left out."""
+        cached, n = [choice.cached_tokens for choice in self.choices], self.spec.n
+        return sum(min(cached[first : first + n]) for first in range(0, len(cached), n))
+
+    def tokens_of(self, output: wire.Output) -> tuple[int, int]:
+        """The prompt and output tokens that were computed for one of its events."""
+        prompt = 0 if output.position else self.spec.prompt_lengths[output.choice // self.spec.n]
+        return prompt - output.cached_tokens, len(output.token_ids)
+
+    def has_just_begun(self, output: wire.Output) -> bool:
+        """Whether this, the last event folded, brought its first tokens."""
+        return not output.position and 0 < len(output.token_ids) == sum(self.positions)
+
+    def texts(self) -> list[str]:
+        parts: list[list[str]] = [[] for _ in self.choices]
+        for entry in self.journal:
+            if isinstance(entry, Delta):
+                parts[entry.choice].append(entry.text)
+        return ["".join(part) for part in parts]
