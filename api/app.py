@@ -8,25 +8,14 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..protocols.responses.routes import add_response_routes
 from ..schemas.errors import BrokerUnavailable, RecordTooLarge, Refusal, StartOver, invalid
 from ..schemas.replies import ErrorReply
-from .http.incoming import Door
-from .http.open_requests import OpenRequestMiddleware
+from .http.open_requests import OpenRequestMiddleware, OpenRequests
 from .http.outgoing import error_response
-from .openapi import complete_document
-from .routes.admin import add_admin_routes
-from .routes.batches import add_batch_routes
-from .routes.controls import add_control_routes
-from .routes.dashboard import add_dashboard_routes
-from .routes.files import add_file_routes
-from .routes.inference import add_openai_routes
-from .routes.jobs import add_job_routes
-from .routes.timeline import add_timeline_routes
-from .routes.tokens import add_token_routes
 
 
-def create_app(door: Door) -> FastAPI:
+def create_app(open_requests: OpenRequests) -> FastAPI:
+    """Add routes straight to it, since an included router is slow to match."""
     app = FastAPI(
         title="Fairlane",
         summary="Chat, background jobs and offline reports on the same GPUs.",
@@ -37,17 +26,10 @@ def create_app(door: Door) -> FastAPI:
             "5XX": {"model": ErrorReply, "description": "The job was refused or did not complete."},
         },
     )
-    # Routes go straight on the app, since an included router is slow to match.
-    groups = (add_openai_routes, add_job_routes, add_response_routes, add_token_routes)
-    operating = (add_admin_routes, add_control_routes, add_timeline_routes)
-    for add_routes in (*groups, add_file_routes, add_batch_routes, *operating):
-        add_routes(app, door)
-    add_dashboard_routes(app)
     expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
     for kind in (*expected, StartOver, Exception):
         app.add_exception_handler(kind, _answer)
-    app.add_middleware(OpenRequestMiddleware, door.visits)
-    complete_document(app)
+    app.add_middleware(OpenRequestMiddleware, open_requests)
     return app
 
 

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from ..protocols.registry import ADAPTERS
 from ..schemas.policy import Policy
 from ..schemas.requests import (
     BatchRequest,
@@ -14,12 +15,11 @@ from ..schemas.requests import (
     JobRequest,
     TokenizeRequest,
 )
-from .http.incoming import REQUEST_TYPES
 from .http.priority import HEADER
 
 _REFERENCE = "#/components/schemas/{model}"
 _BODIES = (
-    *REQUEST_TYPES.values(),
+    *(adapter.request_type for adapter in ADAPTERS.values()),
     TokenizeRequest,
     DetokenizeRequest,
     JobRequest,

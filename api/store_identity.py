@@ -5,7 +5,9 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ..broker.client import Member
+from ..broker.control import Control
+from ..broker.membership import Membership
+from ..core.roster import Roster
 from ..schemas.errors import Refusal
 from ..store.files import FileStore, WrongStore
 from ..store.uploads import Uploads
@@ -21,14 +23,14 @@ _CHECK_EVERY_S = 5
 _FIRST_RELEASE_KEY = b"files"
 
 
-def follow_store(member: Member, files: FileStore) -> None:
-    """Call before the member runs."""
+def follow_store(control: Control, files: FileStore) -> None:
+    """Call before the log is read."""
 
     def on_control(key: bytes, value: bytes) -> None:
         if key == STORE_KEY:
             files.expected = value
 
-    member.on_control, member.has_wrong_store = on_control, lambda: files.is_wrong
+    control.listener = on_control
 
 
 async def watch_store(files: FileStore) -> None:
@@ -45,22 +47,24 @@ async def watch_store(files: FileStore) -> None:
             await asyncio.to_thread(files.check)
 
 
-async def claim_if_first(member: Member, files: FileStore, views: Iterable[JobView]) -> None:
+async def claim_if_first(
+    control: Control, roster: Roster, files: FileStore, views: Iterable[JobView]
+) -> None:
     """For a replica that has read the log and is not yet ready."""
-    await member.catch_up_on_control()
-    if STORE_KEY in member.control:
+    await control.catch_up()
+    if STORE_KEY in control.values:
         return
     # A store that ignores exclusive writes may have had its marker replaced since start-up.
     await asyncio.to_thread(files.mark)
-    earlier = member.control.get(_FIRST_RELEASE_KEY, files.marker)
-    is_in_use = any(view.batches for view in views) or member.roster.replicas()
+    earlier = control.values.get(_FIRST_RELEASE_KEY, files.marker)
+    is_in_use = any(view.batches for view in views) or roster.replicas()
     if earlier == files.marker or not is_in_use or await asyncio.to_thread(Uploads(files).has_any):
-        await member.set_control(STORE_KEY, files.marker)
+        await control.set(STORE_KEY, files.marker)
     else:
         files.expected = earlier
 
 
-def require_no_rival(member: Member, files: FileStore) -> None:
+def require_no_rival(member: Membership, files: FileStore) -> None:
     rivals = [b.id for b in member.roster.replicas() if b.id != member.id and not b.wrong_store]
     if files.is_wrong and rivals:
         message = f"The store is not lost: {rivals[0]} has it. Stop that replica first."

@@ -11,8 +11,10 @@ from collections import Counter
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from ..broker.client import Member
+from ..broker.control import Control
+from ..broker.events import Events
 from ..core.notices import Notice
+from ..core.roster import Roster
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable
 from ..schemas.policy import Webhook
@@ -53,8 +55,12 @@ def signed(notice: Notice, key: bytes, now: float) -> tuple[dict[str, str], byte
 class WebhookSender:
     """Every API replica has one for each model, and each tenant falls to one replica."""
 
-    def __init__(self, member: Member, model: str, view: JobView) -> None:
-        self._member = member
+    def __init__(
+        self, model: str, view: JobView, events: Events, control: Control, roster: Roster
+    ) -> None:
+        self._events = events
+        self._control = control
+        self._roster = roster
         self._model = model
         self._view = view
         # For a notice that has been tried: when it is next due, and the pause that led there.
@@ -87,12 +93,12 @@ class WebhookSender:
 
     def _due(self) -> dict[str, list[Notice]]:
         """For each of our tenants, with the oldest last."""
-        member, notices, now = self._member, self._view.notices, time.monotonic()
+        notices, now = self._view.notices, time.monotonic()
         self._retries = {id: retry for id, retry in self._retries.items() if id in notices}
         owed = Counter(notice.tenant for notice in notices.values())
-        ours = {name for name in owed if member.roster.is_in_charge(self._model, name)}
+        ours = {name for name in owed if self._roster.is_in_charge(self._model, name)}
         due: dict[str, list[Notice]] = {}
-        too_old = member.now() - _GIVE_UP_S
+        too_old = self._events.status.now() - _GIVE_UP_S
         for notice in notices.values():
             if notice.tenant not in ours or notice.id in self._settled:
                 continue
@@ -114,7 +120,7 @@ class WebhookSender:
             if due_at > time.monotonic() or notice.id not in self._view.notices:
                 continue
             self._retries[notice.id] = (float("inf"), pause_s)
-            settings = self._member.policy.tenants.get(tenant)
+            settings = self._control.policy.tenants.get(tenant)
             hook = settings and settings.webhook
             if not hook or not (problem := await _post(session, hook, notice)):
                 self._settled.add(notice.id)
@@ -130,7 +136,7 @@ class WebhookSender:
     async def _record(self) -> None:
         if settled := list(self._settled):
             with suppress(BrokerUnavailable):
-                await self._member.publish(self._model, [wire.Notified(id) for id in settled])
+                await self._events.publish(self._model, [wire.Notified(id) for id in settled])
                 self._settled.difference_update(settled)
 
 

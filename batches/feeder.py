@@ -8,11 +8,11 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from typing import Protocol
 
-from ..broker.client import Member
-from ..core.backlog import Backlog
+from ..broker.control import Control
+from ..broker.events import Events
 from ..core.batch_fold import row_cancellations
+from ..core.roster import Roster
 from ..protocols.lazy_json import LazyJson
 from ..schemas import wire
 from ..schemas.batches import BatchState, Phase
@@ -20,6 +20,7 @@ from ..schemas.errors import BrokerUnavailable, Refusal
 from ..store.files import FileStore
 from ..store.view import JobView
 from .files import BatchFiles, StoredRow
+from .rows import BatchRows
 
 logger = logging.getLogger("fairlane.feeder")
 
@@ -36,22 +37,6 @@ _SEGMENT_ROWS = 500
 _SEGMENT_S = 60.0
 
 
-class Desk(Protocol):
-    """What the feeder needs of an API replica, for one model."""
-
-    backlog: Backlog
-
-    async def submit(self, batch: BatchState, rows: dict[int, StoredRow]) -> None:
-        """Writes an `accepted` or a `row_refused` for the row at each position, and folds them."""
-        ...
-
-    def succeeded(self, batch: BatchState, position: int) -> bool: ...
-
-    async def line(self, batch: BatchState, position: int) -> LazyJson:
-        """An uncollected row's line in the results."""
-        ...
-
-
 def window(batch: BatchState, active: list[BatchState], slots: int, cap: int) -> int:
     """How many of a batch's rows may wait. Tenants share the cap, and then their batches do."""
     by_tenant = Counter(each.spec.tenant for each in active if each.phase is Phase.IN_PROGRESS)
@@ -64,18 +49,23 @@ class Feeder:
 
     def __init__(
         self,
-        member: Member,
+        *,
         model: str,
         view: JobView,
         files: FileStore,
-        desk: Desk,
+        rows: BatchRows,
+        events: Events,
+        control: Control,
+        roster: Roster,
         max_body_bytes: int,
     ) -> None:
-        self.member = member
         self.model = model
         self.view = view
         self.files = files
-        self.desk = desk
+        self.rows = rows
+        self.events = events
+        self.control = control
+        self.roster = roster
         self.max_body_bytes = max_body_bytes
         # Validating takes a thread, and some memory for each row.
         self.validating = asyncio.Semaphore(2)
@@ -94,7 +84,7 @@ class Feeder:
                 await _wait(self._changed, 4 * _TICK_S)
 
     def is_ours(self, batch: BatchState) -> bool:
-        return not self.files.is_wrong and self.member.roster.feeds(self.model, batch.id)
+        return not self.files.is_wrong and self.roster.feeds(self.model, batch.id)
 
     def _on_change(self, batch: BatchState) -> None:
         feed = self._feeds.get(batch.id)
@@ -106,7 +96,7 @@ class Feeder:
         while not batch.ended and self.is_ours(batch):
             feed.changed.clear()
             try:
-                self.member.require_connection()
+                self.events.status.require_connection()
                 if not await feed.step():
                     await _wait(feed.changed, _TICK_S)
             except (BrokerUnavailable, OSError, Refusal) as error:
@@ -129,7 +119,7 @@ class _Feed:
         self._feeder = feeder
         self._batch = batch
         self._unread: Iterator[StoredRow] | None = None
-        # Rows that were read and are perhaps not yet fed, and the position of the first.
+        # BatchRows that were read and are perhaps not yet fed, and the position of the first.
         self._rows: deque[StoredRow] = deque()
         self._position = 0
         self._collected_at = time.monotonic()
@@ -140,7 +130,7 @@ class _Feed:
             return await self._step()
         except FileNotFoundError:
             # Another replica may have finished the batch and tidied up.
-            await self._feeder.member.catch_up()
+            await self._feeder.events.catch_up()
             message = "A file that this batch needs has expired, was deleted, or was lost."
             error = wire.LineError("file_not_found", message)
             failed = wire.BatchFailed(self._batch.id, (error,))
@@ -149,9 +139,8 @@ class _Feed:
 
     async def _step(self) -> bool:
         feeder, batch = self._feeder, self._batch
-        is_open = batch.phase in (Phase.VALIDATING, Phase.IN_PROGRESS)
-        is_late = feeder.member.now() > batch.expires_at + _TICK_S
-        if is_open and is_late and not 0 < batch.total == batch.completed:
+        is_late = feeder.events.status.now() > batch.expires_at + _TICK_S
+        if batch.is_open and is_late and not 0 < batch.total == batch.completed:
             await self._publish(wire.BatchExpired(batch.id))
         elif batch.phase is Phase.VALIDATING:
             async with feeder.validating:
@@ -173,12 +162,12 @@ class _Feed:
     def _room(self) -> int:
         feeder, batch = self._feeder, self._batch
         position = min(batch.again, default=batch.fed)
-        if not batch.takes_row(position, feeder.member.now()) or not feeder.view.is_writable:
+        if not batch.takes_row(position, feeder.events.status.now()) or not feeder.view.is_writable:
             return 0
-        slots = sum(each.slots for each in feeder.member.roster.workers(feeder.model).values())
-        cap = feeder.member.policy.queue.max_batch_rows
+        slots = sum(each.slots for each in feeder.roster.workers(feeder.model).values())
+        cap = feeder.control.policy.queue.max_batch_rows
         most = window(batch, list(feeder.view.batches.values()), slots, cap)
-        waiting = len(feeder.desk.backlog.rows.get(batch.id, ()))
+        waiting = feeder.rows.waiting(batch)
         # Topping up in large steps costs every reader fewer records.
         return min(most - waiting, _FEED_ROWS) if waiting <= most * 3 // 4 else 0
 
@@ -192,13 +181,13 @@ class _Feed:
         if not self._rows:
             self._rows.extend(await asyncio.to_thread(_some, self._unread))
         rows = dict(enumerate(islice(self._rows, count), start))
-        await self._feeder.desk.submit(self._batch, rows)
+        await self._feeder.rows.submit(self._batch, rows)
 
     async def _feed_again(self, count: int) -> None:
         wanted = heapq.nsmallest(count, self._batch.again)
         span = zip(range(wanted[0], wanted[-1] + 1), self.files.rows(wanted[0]), strict=False)
         rows = await asyncio.to_thread(_some, (row for at, row in span if at in wanted))
-        await self._feeder.desk.submit(self._batch, dict(zip(wanted, rows, strict=False)))
+        await self._feeder.rows.submit(self._batch, dict(zip(wanted, rows, strict=False)))
 
     def _should_collect(self) -> bool:
         batch = self._batch
@@ -207,14 +196,14 @@ class _Feed:
         return len(batch.uncollected) >= (1 if is_last or is_due else _SEGMENT_ROWS)
 
     async def _collect(self) -> None:
-        batch, desk = self._batch, self._feeder.desk
+        batch, rows = self._batch, self._feeder.rows
         number, positions = len(batch.segments), []
         lines: dict[bool, list[LazyJson]] = {True: [], False: []}
         size = 0
         for position in list(islice(batch.uncollected, 2 * _SEGMENT_ROWS)):
             if size > _FEED_BYTES or position not in batch.uncollected:
                 break
-            succeeded, line = desk.succeeded(batch, position), await desk.line(batch, position)
+            succeeded, line = rows.succeeded(batch, position), await rows.line(batch, position)
             lines[succeeded].append(line)
             positions.append(position)
             size += len(line.text) + 8 * line.values
@@ -229,7 +218,7 @@ class _Feed:
         self._collected_at = time.monotonic()
 
     async def _publish(self, *events: wire.Event) -> None:
-        await self._feeder.member.publish(self._feeder.model, list(events))
+        await self._feeder.events.publish(self._feeder.model, list(events))
 
 
 def _some(rows: Iterator[StoredRow]) -> list[StoredRow]:

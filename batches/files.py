@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
+from ..protocols.registry import ADAPTERS
 from ..schemas import wire
 from ..schemas.batches import MAX_ROWS, BatchState, Phase, row_id
 from ..store.files import FileStore, batch_folder
@@ -24,14 +25,6 @@ class StoredRow(msgspec.Struct, array_like=True, gc=False):
     custom_id: str
     # `null` for one that is too large.
     body: msgspec.Raw
-
-
-class _Prompt(msgspec.Struct, gc=False):
-    tools: msgspec.Raw = msgspec.Raw()
-    instructions: msgspec.Raw = msgspec.Raw()
-    messages: msgspec.Raw = msgspec.Raw()
-    input: msgspec.Raw = msgspec.Raw()
-    prompt: msgspec.Raw = msgspec.Raw()
 
 
 class _Named(msgspec.Struct, gc=False):
@@ -83,7 +76,8 @@ class BatchFiles:
         with tempfile.TemporaryFile() as upload, tempfile.TemporaryFile() as spool:
             upload.writelines(self._files.chunks(Uploads.content(spec.tenant, spec.input_file_id)))
             upload.seek(0)
-            places, errors = _spooled(read_rows(upload, [spec.url], max_body_bytes), only, spool)
+            rows = read_rows(upload, [spec.url], max_body_bytes)
+            places, errors = _spooled(rows, ADAPTERS[spec.url].prompt_fields, only, spool)
             if errors:
                 return wire.BatchFailed(spec.id, tuple(errors))
             name = f"{self._folder}/rows-{uuid.uuid4().hex}"
@@ -129,7 +123,10 @@ class BatchFiles:
 
 
 def _spooled(
-    rows: Iterable[Row | wire.LineError], only: set[str] | None, spool: IO[bytes]
+    rows: Iterable[Row | wire.LineError],
+    prompt_fields: tuple[str, ...],
+    only: set[str] | None,
+    spool: IO[bytes],
 ) -> tuple[list[_Place], list[wire.LineError]]:
     places: list[_Place] = []
     errors: list[wire.LineError] = []
@@ -145,7 +142,7 @@ def _spooled(
                 break
         elif only is None or row.custom_id in only:
             body = row.body or b"null"
-            start = _prompt_start(row.body) if row.body else b""
+            start = _prompt_start(row.body, prompt_fields) if row.body else b""
             groups = (first_with.setdefault(hash(start[:n]), len(places)) for n in _PREFIX_BYTES)
             line = msgspec.json.encode(StoredRow(row.custom_id, msgspec.Raw(body))) + b"\n"
             places.append(_Place(tuple(groups), spool.tell(), spool.write(line)))
@@ -154,8 +151,9 @@ def _spooled(
     return places, errors
 
 
-def _prompt_start(body: bytes) -> bytes:
-    parts = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
+def _prompt_start(body: bytes, fields: tuple[str, ...]) -> bytes:
+    given = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    parts = (given[name] for name in fields if name in given)
     return b"".join(memoryview(part)[: _PREFIX_BYTES[-1]] for part in parts)
 
 

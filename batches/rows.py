@@ -5,63 +5,101 @@ from collections.abc import Iterator
 from itertools import chain, count
 from typing import Any
 
-from ..api.http.auth import Caller
-from ..api.http.incoming import REQUEST_TYPES, parse_json, validate
-from ..api.jobs.intake import Order
-from ..api.jobs.lookup import Found, ModelQueue
-from ..api.jobs.preparer import Service, Submission
-from ..api.jobs.replies import failure
+from msgspec.structs import replace
+
+from ..api.http.turns import RequestThreads
+from ..api.jobs.catalog import Catalog
+from ..api.jobs.lookup import Found
+from ..api.jobs.preparer import PreparedJob, Preparer, Submission
+from ..api.jobs.results import Results
+from ..api.jobs.ticket_writer import TicketWriter
+from ..broker.events import Events
+from ..core.backlog import Backlog
 from ..protocols.lazy_json import LazyJson, write
+from ..protocols.output import failure_of
+from ..protocols.registry import ADAPTERS
 from ..schemas import wire
-from ..schemas.batches import BatchState
+from ..schemas.batches import BatchState, row_id
 from ..schemas.errors import RecordTooLarge, Refusal, invalid
-from ..schemas.jobs import JobState, Status
+from ..schemas.jobs import MAX_KEEP_S, JobState, Status
 from ..schemas.lanes import USUAL_PRIORITY, Lane
-from ..schemas.policy import Tenant
+from ..schemas.policy import Caller, Tenant
 from ..schemas.requests import GenerationRequest, JobRequest
+from ..schemas.validation import parse_json, validate
+from ..store.view import JobView
+from ..text.model import Model
 from .files import StoredRow, result_line, stop_error
 
 _AS_A_JOB = JobRequest(body={})
 
 
-class BatchDesk:
-    def __init__(self, service: Service, queue: ModelQueue) -> None:
-        self.backlog = queue.backlog
-        self._service = service
-        self._queue = queue
+# A row outlasts its batch by this much, so that the feeder is first to end it.
+_ROW_SLACK_S = 5.0
+
+
+class BatchRows:
+    """Those of one model's batches."""
+
+    def __init__(
+        self,
+        *,
+        model: Model,
+        view: JobView,
+        backlog: Backlog,
+        events: Events,
+        catalog: Catalog,
+        threads: RequestThreads,
+        preparer: Preparer,
+        writer: TicketWriter,
+        results: Results,
+    ) -> None:
+        self._model = model
+        self._view = view
+        self._backlog = backlog
+        self._events = events
+        self._catalog = catalog
+        self._threads = threads
+        self._preparer = preparer
+        self._writer = writer
+        self._results = results
+
+    def waiting(self, batch: BatchState) -> int:
+        return len(self._backlog.rows.get(batch.id, ()))
 
     async def submit(self, batch: BatchState, rows: dict[int, StoredRow]) -> None:
-        service, orders = self._service, list[Order | Refusal]()
+        """Publishes an `accepted` or a `row_refused` for the row at each position."""
+        jobs: list[PreparedJob | Refusal] = []
         rounds = {position: batch.next_round(position) for position in rows}
         for row in rows.values():
             try:
-                orders.append(await self._order(batch, row))
+                jobs.append(await self._prepare(batch, row))
             except Refusal as refusal:
                 if refusal.status >= 500:
                     raise
-                orders.append(refusal)
+                jobs.append(refusal)
             await asyncio.sleep(0)
         turns = self._turns(batch)
 
-        async def event(position: int, order: Order | Refusal) -> wire.Event:
+        async def event(position: int, job: PreparedJob | Refusal) -> wire.Event:
             name = rows[position].custom_id
-            if isinstance(order, Order):
+            if isinstance(job, PreparedJob):
                 place = wire.Row(batch.id, position, name, next(turns), rounds[position])
                 try:
-                    return await service.intake.ticket_for_row(order, place, batch.expires_at)
+                    return await self._write_ticket(job, place, batch.expires_at)
                 except RecordTooLarge as error:
-                    order = error.refusal()
-            problem = (order.status, order.code, order.message, order.param)
+                    job = error.refusal()
+            problem = (job.status, job.code, job.message, job.param)
             return wire.RowRefused(batch.id, position, name, *problem)
 
-        events = await asyncio.gather(*map(event, rows, orders))
-        await service.member.publish(self._queue.model.name, events)
+        events = await asyncio.gather(*map(event, rows, jobs))
+        await self._events.publish(self._model.name, events)
 
     def succeeded(self, batch: BatchState, position: int) -> bool:
         job = self._job(batch, position)
         return job is not None and job.status is Status.COMPLETED
 
     async def line(self, batch: BatchState, position: int) -> LazyJson:
+        """An uncollected row's line in the results."""
         job, refused = self._job(batch, position), batch.uncollected.get(position)
         outcome: dict[str, Any]
         if refused:
@@ -71,8 +109,8 @@ class BatchDesk:
             raise FileNotFoundError(f"row {position} is no longer in the job view")
         elif job.status is Status.COMPLETED:
             custom_id, (status, body) = job.spec.row.custom_id, await self._reply(job)
-        elif job.status is Status.FAILED:
-            refusal = failure(self._service, Found(self._queue, job))
+        elif job.status is Status.FAILED and job.error:
+            refusal = failure_of(job.error)
             custom_id, status, body = job.spec.row.custom_id, refusal.status, refusal.body()
         else:
             error = stop_error(batch.stop) if batch.stop else job.error
@@ -82,9 +120,9 @@ class BatchDesk:
         return write(result_line(batch.id, position, custom_id, response=outcome), after=b"\n")
 
     async def _reply(self, job: JobState) -> tuple[int, dict[str, Any]]:
-        results = self._service.results
+        results = self._results
         try:
-            return 200, await results.reply(await results.source(Found(self._queue, job)))
+            return 200, await results.reply(await results.source(Found(self._model, job)))
         except Refusal as refusal:
             if refusal.retry_after_s is not None:
                 raise
@@ -92,29 +130,39 @@ class BatchDesk:
             return refusal.status, refusal.body()
 
     def _job(self, batch: BatchState, position: int) -> JobState | None:
-        return self._queue.view.get(batch.job_id(position))
+        return self._view.get(batch.job_id(position))
 
-    async def _order(self, batch: BatchState, row: StoredRow) -> Order:
-        service, spec, data = self._service, batch.spec, bytes(row.body)
+    async def _prepare(self, batch: BatchState, row: StoredRow) -> PreparedJob:
+        spec, data, name = batch.spec, bytes(row.body), self._model.name
         if data == b"null":
             raise Refusal(413, "body_too_large", "The body is above the limit on a request's size.")
+        adapter = ADAPTERS[spec.url]
 
         def parse() -> GenerationRequest:
             # A reply in a file is never streamed.
-            return validate(REQUEST_TYPES[spec.url], parse_json(data) | {"stream": False})
+            return validate(adapter.request_type, parse_json(data) | {"stream": False})
 
-        body, name = await service.compute(spec.tenant, len(data), parse), self._queue.model.name
+        body = await self._threads.run(spec.tenant, len(data), parse)
         body.model = body.model or name
-        if service.queue_for(body.model) is not self._queue:
+        if self._catalog.resolve(body.model) is not self._model:
             raise invalid("model", f"A batch runs on one `model`, and this one's is {name}.")
         caller, priority = Caller(spec.tenant, Tenant(), ""), USUAL_PRIORITY[Lane.BATCH]
-        return await service.order(
-            Submission(caller, spec.url, body, len(data), priority, _AS_A_JOB)
-        )
+        submission = Submission(caller, adapter, body, len(data), priority, _AS_A_JOB)
+        return await self._preparer.prepare(submission)
+
+    async def _write_ticket(self, job: PreparedJob, row: wire.Row, ends_at: float) -> wire.Accepted:
+        """A row faces no admission."""
+        spec = await self._writer.write(job, Lane.BATCH, row_id(row.batch, row.position, row.round))
+        left_s = max(0.0, ends_at - self._events.status.now())
+        timeout_s = min(spec.timeout_s, left_s + _ROW_SLACK_S)
+        # Until its outcome is collected, the job is the only copy of it.
+        keep_s = max(spec.keep_s, MAX_KEEP_S / 3)
+        ttl_s = job.ttl_s or timeout_s
+        return replace(spec, row=row, ttl_s=ttl_s, timeout_s=timeout_s, keep_s=keep_s)
 
     def _turns(self, batch: BatchState) -> Iterator[float]:
         """Places in line for the batch's next rows, to alternate with its tenant's others."""
-        rows, batches = self.backlog.rows, self._queue.view.batches
+        rows, batches = self._backlog.rows, self._view.batches
         others = (
             turns
             for name, turns in rows.items()
@@ -125,4 +173,4 @@ class BatchDesk:
         longest = max(others, key=len, default={})
         beside = sorted(longest.values())[len(rows.get(batch.id, ())) :]
         # No two alike, so that another batch's row can come between any two.
-        return chain(beside, count(self._service.member.now(), 1e-5))
+        return chain(beside, count(self._events.status.now(), 1e-5))

@@ -13,7 +13,7 @@ from ..core.policy_secrets import expand_secrets
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, FatalError
 from ..schemas.policy import InvalidPolicy, Policy, parse_policy, read_toml
-from .client import Member
+from .control import Control
 
 logger = logging.getLogger("fairlane.policy")
 
@@ -46,24 +46,24 @@ class PolicyFile:
         self._content, self._at_start = read_policy(path)
         self._applied: Policy | None = None
 
-    async def publish_if_edited(self, member: Member) -> None:
-        """For start-up, once the member has caught up."""
-        policy, record = self._at_start, member.policy_record
+    async def publish_if_edited(self, control: Control) -> None:
+        """For start-up, once the log has been read."""
+        policy, record = self._at_start, control.policy_record
         seen = self._memo.read_text() if self._memo.exists() else None
         digest = _policy_digest(policy)
         if record and (seen == digest if seen else digest in record.files):
-            if member.policy != policy:
+            if control.policy != policy:
                 logger.warning("%s is unedited, so the newer policy in the log stays", self._path)
             return self._remember(policy)
-        self._applied = self._last_applied(member, seen)
+        self._applied = self._last_applied(control, seen)
         try:
-            await self._publish(member, policy)
+            await self._publish(control, policy)
         except Conflict as error:
             logger.error("%s was not applied. %s", self._path, error)
         except (InvalidPolicy, BrokerUnavailable) as error:
             raise FatalError(f"--config {self._path}: {error}") from error
 
-    async def watch(self, member: Member) -> None:
+    async def watch(self, control: Control) -> None:
         previous = self._content
         while True:
             await asyncio.sleep(_CHECK_EVERY_S)
@@ -77,16 +77,16 @@ class PolicyFile:
                 continue
             try:
                 if (policy := _parse(content)) != self._applied:
-                    await self._publish(member, policy)
+                    await self._publish(control, policy)
             except InvalidPolicy as error:
                 logger.error("%s was not applied. %s", self._path, error)
             except BrokerUnavailable:
                 continue
             self._content = content
 
-    def _last_applied(self, member: Member, seen: str | None) -> Policy | None:
+    def _last_applied(self, control: Control, seen: str | None) -> Policy | None:
         """What the file said before this edit, if that can be told."""
-        record = member.policy_record
+        record = control.policy_record
         if record is None or not record.files:
             # No file has been applied yet, so all of this one is new.
             return Policy()
@@ -94,20 +94,20 @@ class PolicyFile:
             return parse_policy(json.loads(self._settings_memo.read_bytes()))
         if record.file is not None and seen in (None, record.files[-1]):
             return Policy.model_validate(record.file, extra="ignore")
-        is_in_force = _policy_digest(member.policy) == (seen or record.files[-1])
-        return member.policy if is_in_force else None
+        is_in_force = _policy_digest(control.policy) == (seen or record.files[-1])
+        return control.policy if is_in_force else None
 
-    async def _publish(self, member: Member, policy: Policy) -> None:
-        await member.catch_up_on_control()
-        record, digest = member.policy_record, _policy_digest(policy)
+    async def _publish(self, control: Control, policy: Policy) -> None:
+        await control.catch_up()
+        record, digest = control.policy_record, _policy_digest(policy)
         # Every process that watches the file sees the edit, and the first has applied it.
         if not (record and digest in record.files[-1:]):
             revoked = record.revoked if record else ()
-            merged = apply_edit(self._applied, policy, member.policy, revoked)
-            if member.policy.tenants and not merged.tenants and not self._may_remove_tenants:
+            merged = apply_edit(self._applied, policy, control.policy, revoked)
+            if control.policy.tenants and not merged.tenants and not self._may_remove_tenants:
                 why = "It removes all `tenants`, and so all keys; that needs --allow-removing-keys."
                 raise InvalidPolicy("tenants", why)
-            await member.set_policy(merged, (digest, policy))
+            await control.set_policy(merged, (digest, policy))
             logger.info("applied the policy in %s", self._path)
         self._remember(policy)
 

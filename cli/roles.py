@@ -11,21 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..api.app import create_app
-from ..api.http.incoming import Door
-from ..api.http.open_requests import OpenRequests, RequestLimits
-from ..api.jobs.preparer import Service
-from ..api.store_identity import claim_if_first, follow_store, watch_store
-from ..api.webhooks import WebhookSender
-from ..batches.feeder import Feeder
-from ..batches.rows import BatchDesk
+from ..api.http.open_requests import RequestLimits
+from ..api.store_identity import claim_if_first, watch_store
 from ..broker.backends.embedded import EmbeddedLog
 from ..broker.backends.kafka import KafkaLog
 from ..broker.backends.kafka_access import KafkaAccess
-from ..broker.client import Member
 from ..broker.log import Log
 from ..broker.policy_file import PolicyFile
 from ..broker.topics import Topics, model_slug
+from ..consumers.offsets import OffsetCommitter
 from ..consumers.worker import Worker
 from ..engine.interface import Engine, EngineSettings
 from ..engine.process.client import start_engine
@@ -33,6 +27,7 @@ from ..engine.upstream.engine import start_upstream
 from ..engine.upstream.handshake import SAMPLE, Upstream
 from ..protocols.settings import Caps
 from ..schemas.errors import BrokerUnavailable, FatalError
+from ..schemas.lanes import Lane
 from ..store.files import FileStore
 from ..store.snapshots import Snapshots
 from ..store.view import JobView
@@ -40,7 +35,9 @@ from ..telemetry import traces
 from ..text.hub import locate
 from ..text.model import Model, load_model
 from .http_server import HttpServer, Listener
+from .log_parts import LogParts
 from .probes import serve_probes
+from .replica import Replica
 from .settings import Common, Http
 from .siblings import Place, sibling
 
@@ -142,11 +139,11 @@ class Process:
     async def _start(self, http: Http | None, engine: EngineSettings | None, place: Place) -> None:
         for rank in range(1, 1 if place.rank else place.size):
             await self._start_sibling(replace(place, rank=rank))
-        member = await self._start_worker(place.share_of(engine)) if engine else None
+        log = await self._start_worker(place.share_of(engine)) if engine else None
         if http:
             await self._start_api(http)
-        elif member:
-            await self._settle_in(member)
+        elif log:
+            await self._settle_in(log)
         self._spawn(watch_store(self._parts.files))
 
     def _is_ready(self) -> bool:
@@ -162,7 +159,7 @@ class Process:
 
         self._spawn(outlive())
 
-    async def _start_worker(self, settings: EngineSettings) -> Member:
+    async def _start_worker(self, settings: EngineSettings) -> LogParts:
         model = self._parts.models[0][0]
         logger.info("loading %s", model.name)
         common = self._parts.common
@@ -171,66 +168,75 @@ class Process:
             if common.upstream
             else start_engine(settings)
         )
-        member, view = self._member("worker"), self._view("worker", model)
-        worker = self._worker = Worker(member, model, view, self._parts.files, engine)
-        self._join(member, {model.name: view})
+        log, files = self._log_parts("worker", [model]), self._parts.files
+        view = log.views[model.name]
+        worker = self._worker = Worker(
+            model=model,
+            engine=engine,
+            view=view,
+            events=log.events,
+            membership=log.membership,
+            control=log.control,
+            tickets=log.tickets,
+            files=files,
+        )
+        offsets = OffsetCommitter(self._parts.log, log.client.topics, model.name, view)
+        view.listeners += (worker.observe, offsets.observe)
+        log.tickets.prefetch(model.name, Lane.INTERACTIVE)
+        self._join(log)
         self._spawn(worker.run())
         self._stack.push_async_callback(worker.hand_back)
-        await member.caught_up.wait()
+        await log.client.status.caught_up.wait()
+        self._spawn(offsets.run())
         limits = engine.limits
         logger.info(
             "%s is ready: %s; %d slots, a KV cache of %d tokens",
-            *(member.id, limits.description, limits.max_num_seqs, limits.kv_tokens),
+            *(log.membership.id, limits.description, limits.max_num_seqs, limits.kv_tokens),
         )
-        return member
+        return log
 
     async def _start_api(self, http: Http) -> None:
         parts, listener = self._parts, self._parts.listener
         assert listener is not None
-        member = self._member("api")
-        views = [(model, self._view("api", model)) for model, _ in parts.models]
+        models = [model for model, _ in parts.models]
+        log = self._log_parts("api", models)
         caps = Caps(http.max_logprobs, http.max_logprob_values, bool(parts.common.upstream))
-        service = Service(member, views, parts.files, caps)
-        self._join(member, {model.name: view for model, view in views})
         may_be_open = listener.is_loopback or http.allow_open
         # One tenant may hold half, which must be room for any body.
         buffered = max(http.max_buffered_bytes, 2 * http.max_body_bytes)
-        visits = OpenRequests(RequestLimits(http.max_connections, buffered, http.body_timeout_s))
-        door = Door(service, visits, http.max_body_bytes, may_be_open)
-        server = HttpServer(create_app(door), listener)
-        self._stack.push_async_callback(_drain, server, service)
-        await self._settle_in(member)
-        if not (member.policy.tenants or may_be_open):
+        limits = RequestLimits(http.max_connections, buffered, http.body_timeout_s)
+        replica = Replica(log, models, parts.files, caps, limits, http.max_body_bytes, may_be_open)
+        self._join(log)
+        self._stack.push_async_callback(_drain, HttpServer(replica.app, listener), replica)
+        await self._settle_in(log)
+        if not (log.control.policy.tenants or may_be_open):
             raise FatalError(
                 f"--host {http.host} would let anyone in, since there are no keys; "
                 "add tenants with --config, or pass --allow-open"
             )
         try:
-            await claim_if_first(member, parts.files, (view for _, view in views))
+            await claim_if_first(
+                log.control, log.membership.roster, parts.files, log.views.values()
+            )
         except OSError as error:
             raise FatalError(f"cannot use --files-url: {error}") from error
-        self._spawn(service.run())
-        for name, queue in service.queues.items():
-            desk, view = BatchDesk(service, queue), queue.view
-            self._spawn(Feeder(member, name, view, parts.files, desk, http.max_body_bytes).run())
-            self._spawn(WebhookSender(member, name, view).run())
+        self._spawn(replica.run())
         if parts.common.log_format == "json":
             logger.info("Fairlane is ready on %s", listener.url)
         else:
-            print(_welcome(listener.url, views[0][0], bool(member.policy.tenants)), flush=True)
+            print(_welcome(listener.url, models[0], bool(log.control.policy.tenants)), flush=True)
 
-    async def _settle_in(self, member: Member) -> None:
+    async def _settle_in(self, log: LogParts) -> None:
         """What a process does once, when it has read the log."""
-        await member.caught_up.wait()
+        await log.client.status.caught_up.wait()
         if policy_file := self._parts.policy_file:
-            await policy_file.publish_if_edited(member)
-            self._spawn(policy_file.watch(member))
+            await policy_file.publish_if_edited(log.control)
+            self._spawn(policy_file.watch(log.control))
 
-    def _member(self, role: str) -> Member:
-        common = self._parts.common
-        member = Member(self._parts.log, Topics(common.topic_prefix), role, common.lease_s)
-        follow_store(member, self._parts.files)
-        return member
+    def _log_parts(self, role: str, models: list[Model]) -> LogParts:
+        parts, topics = self._parts, Topics(self._parts.common.topic_prefix)
+        views = {model.name: self._view(role, model) for model in models}
+        return LogParts(parts.log, topics, role, parts.common.lease_s, views, parts.files)
 
     def _view(self, role: str, model: Model) -> JobView:
         folder, name = self._parts.common.data_dir / "views", f"{role}.{model_slug(model.name)}"
@@ -239,9 +245,9 @@ class Process:
         self._stack.callback(view.close)
         return view
 
-    def _join(self, member: Member, views: dict[str, JobView]) -> None:
-        self._spawn(member.run(views))
-        self._stack.push_async_callback(member.leave)
+    def _join(self, log: LogParts) -> None:
+        self._spawn(log.run())
+        self._stack.push_async_callback(log.membership.leave)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._stack.push_async_callback(_cancel, self._watch(work))
@@ -273,12 +279,12 @@ async def _cancel(task: asyncio.Task[None]) -> None:
     await asyncio.wait([task])
 
 
-async def _drain(server: HttpServer, service: Service) -> None:
+async def _drain(server: HttpServer, replica: Replica) -> None:
     server.should_exit = True
     await asyncio.wait([server.task], timeout=_GRACE_S)
-    service.close()
+    replica.watchers.close()
     await server.task
-    await service.sweeper.sweep()
+    await replica.sweeper.sweep()
 
 
 def _welcome(url: str, model: Model, needs_key: bool) -> str:

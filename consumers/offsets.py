@@ -3,9 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-from ..broker.client import Member
+from ..broker.log import Log
+from ..broker.topics import Topics
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable
+from ..schemas.jobs import JobState
 from ..schemas.lanes import Lane
 from ..store.view import JobView
 
@@ -13,17 +15,20 @@ _EVERY_S = 5.0
 
 
 class OffsetCommitter:
-    def __init__(self, member: Member, model: str, view: JobView) -> None:
-        self._member = member
+    def __init__(self, log: Log, topics: Topics, model: str, view: JobView) -> None:
+        self._log = log
+        self._topics = topics
         self._model = model
         self._view = view
         self._ends: dict[Lane, int] = {}
 
-    def note(self, spec: wire.Accepted) -> None:
-        self._ends[spec.lane] = max(self._ends.get(spec.lane, 0), spec.ticket_offset + 1)
+    def observe(self, job: JobState, event: wire.Event | None) -> None:
+        if event is None or isinstance(event, wire.Accepted):
+            spec = job.spec
+            self._ends[spec.lane] = max(self._ends.get(spec.lane, 0), spec.ticket_offset + 1)
 
     async def run(self) -> None:
-        topics, committed = self._member.topics, {}
+        topics, committed = self._topics, {}
         while True:
             await asyncio.sleep(_EVERY_S)
             oldest = dict(self._ends)
@@ -33,5 +38,5 @@ class OffsetCommitter:
                 offsets = {topics.jobs(self._model, lane): at for lane, at in oldest.items()}
                 group = topics.worker_group(self._model)
                 with suppress(BrokerUnavailable):
-                    await asyncio.to_thread(self._member.log.commit, group, offsets)
+                    await asyncio.to_thread(self._log.commit, group, offsets)
                     committed = oldest

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from ..broker.client import Member
+from ..broker.events import Events
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable, RecordTooLarge
 from ..store.files import FileStore
@@ -20,10 +20,10 @@ _EVERY_S = 0.06
 
 class Publisher:
     def __init__(
-        self, member: Member, model: str, files: FileStore, on_lost: Callable[[Attempt], None]
+        self, events: Events, model: str, files: FileStore, on_lost: Callable[[Attempt], None]
     ) -> None:
         self._spiller = Spiller(files, self._write)
-        self._member = member
+        self._events = events
         self._model = model
         self._on_lost = on_lost
         self._waiting: dict[str, Attempt] = {}
@@ -70,7 +70,7 @@ class Publisher:
                 self._timer.cancel()
                 self._timer = None
             runs, self._waiting = list(self._waiting.values()), {}
-            now = self._written_at = self._member.now()
+            now = self._written_at = self._events.status.now()
             drained = {run: run.drain(now) for run in runs}
             direct = {run: e for run, e in drained.items() if not self._spiller.take(run, e)}
             await self._write(list(direct), [each for events in direct.values() for each in events])
@@ -80,12 +80,12 @@ class Publisher:
             return
         try:
             try:
-                await self._member.publish(self._model, events)
+                await self._events.publish(self._model, events)
             except RecordTooLarge as error:
                 # Another attempt would only meet the same limit.
                 refusal, failed = error.refusal(), (r for r in runs if r.job.id in error.ids)
                 ends = [run.failure(refusal.code, refusal.message) for run in failed]
-                await self._member.publish(self._model, ends)
+                await self._events.publish(self._model, ends)
         except BrokerUnavailable as error:
             logger.warning("%d jobs will resume from the log: %s", len(runs), error)
             for run in runs:

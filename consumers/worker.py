@@ -5,7 +5,9 @@ import logging
 from contextlib import suppress
 from itertools import islice
 
-from ..broker.client import Member
+from ..broker.control import Control
+from ..broker.events import Events
+from ..broker.membership import Membership
 from ..broker.tickets import BadTicket, Tickets
 from ..core.dispatch.dispatcher import Dispatcher
 from ..core.dispatch.room import Holding
@@ -20,7 +22,6 @@ from ..store.view import JobView
 from ..telemetry.job_log import log_job
 from ..text.model import Model
 from .attempt import Attempt
-from .offsets import OffsetCommitter
 from .publisher import Publisher
 
 logger = logging.getLogger("fairlane.worker")
@@ -35,10 +36,19 @@ _CHANGED = "The model was replaced by one with another tokenizer. Submit the req
 
 class Worker:
     def __init__(
-        self, member: Member, model: Model, view: JobView, files: FileStore, engine: Engine
+        self,
+        *,
+        model: Model,
+        engine: Engine,
+        view: JobView,
+        events: Events,
+        membership: Membership,
+        control: Control,
+        tickets: Tickets,
+        files: FileStore,
     ) -> None:
         limits = engine.limits
-        member.capacity = wire.Capacity(
+        membership.capacity = wire.Capacity(
             model.name,
             model.fingerprint,
             limits.max_num_seqs,
@@ -46,29 +56,28 @@ class Worker:
             limits.max_model_len,
             limits.is_upstream,
         )
-        self._member = member
+        self._events = events
+        self._status = events.status
+        self._member = membership
+        self._control = control
         self._model = model
         self._view = view
         self._engine = engine
-        self._dispatcher = Dispatcher(member.id, member.capacity)
-        self._tickets = Tickets(member, model.name, files.read)
-        self._tickets.prefetch(Lane.INTERACTIVE)
-        self._publisher = Publisher(member, model.name, files, self._drop)
-        self._offsets = OffsetCommitter(member, model.name, view)
+        self._dispatcher = Dispatcher(membership.id, membership.capacity)
+        self._tickets = tickets
+        self._publisher = Publisher(events, model.name, files, self._drop)
         # A run stays here until the fold shows that the job has ended or is no longer ours.
         self._runs: dict[str, Attempt] = {}
         self._may_claim = asyncio.Event()
         self._stopping = False
-        view.listener = self._on_change
 
     async def run(self) -> None:
-        await self._member.caught_up.wait()
+        await self._status.caught_up.wait()
         # History is not held against anyone.
         self._dispatcher.ledger.settle(())
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_claiming(tasks))
             tasks.create_task(self._publisher.run())
-            tasks.create_task(self._offsets.run())
             while True:
                 try:
                     async for report in self._engine.reports():
@@ -81,12 +90,12 @@ class Worker:
         self._stopping = True
         for run in self._runs.values():
             self._release(run)
-        if self._member.connected:
+        if self._status.connected:
             await self._publisher.finish()
 
     @property
     def is_ready(self) -> bool:
-        return self._is_open and self._member.connected and self._member.caught_up.is_set()
+        return self._is_open and self._status.connected and self._status.caught_up.is_set()
 
     @property
     def _is_open(self) -> bool:
@@ -105,7 +114,7 @@ class Worker:
         self._may_claim.set()
         logger.info("the engine is running again")
 
-    def _on_change(self, job: JobState, event: wire.Event | None) -> None:
+    def observe(self, job: JobState, event: wire.Event | None) -> None:
         self._dispatcher.observe(job, event)
         run = self._runs.get(job.id)
         if isinstance(event, wire.Output):
@@ -113,13 +122,12 @@ class Worker:
                 run.on_trial = False
                 self._may_claim.set()
             return
-        self._offsets.note(job.spec)
         if run and (job.owner, job.attempt) != (self._member.id, run.attempt):
             self._drop(run)
         self._may_claim.set()
 
     def _on_report(self, report: Report) -> None:
-        now, dispatcher = self._member.now(), self._dispatcher
+        now, dispatcher = self._status.now(), self._dispatcher
         for sequence_id in report.restarted:
             if run := self._open_run(sequence_id):
                 run.restart(sequence_id.choice)
@@ -171,17 +179,18 @@ class Worker:
     async def _keep_claiming(self, tasks: asyncio.TaskGroup) -> None:
         dispatcher, tended_at = self._dispatcher, 0.0
         while not self._stopping:
-            now = self._member.now()
+            now = self._status.now()
             if abs(now - tended_at) >= _TICK_S:
                 tended_at = now
-                if (events := self._tend(now)) and self._member.connected:
+                if (events := self._tend(now)) and self._status.connected:
                     tasks.create_task(self._announce(events))
             member, workers = self._member, self._member.roster.workers(self._model.name).items()
             dispatcher.fleet.peers = {w: c for w, c in workers if w != member.id and not c.draining}
             # To a draining worker, every lane is paused.
-            dispatcher.paused = frozenset(Lane) if member.roster.is_told_to_drain else member.paused
+            is_draining = member.roster.is_told_to_drain
+            dispatcher.paused = frozenset(Lane) if is_draining else self._control.paused
             self._may_claim.clear()
-            if member.connected and self._is_open and (claims := dispatcher.claim(now)):
+            if self._status.connected and self._is_open and (claims := dispatcher.claim(now)):
                 tasks.create_task(self._start(claims))
             with suppress(TimeoutError):
                 async with asyncio.timeout(
@@ -193,7 +202,7 @@ class Worker:
         """Follow the policy, and see to orphans, stalls and timeouts. Returns events to write."""
         member, dispatcher = self._member, self._dispatcher
         waiting = len(self._view.live) - len(dispatcher.fleet.running)
-        dispatcher.set_rules(member.policy.share_rules(now, waiting))
+        dispatcher.set_rules(self._control.policy.share_rules(now, waiting))
         if capacity := member.offer:
             dispatcher.set_placement(member.roster.placement(self._model.name), capacity)
         dispatcher.settle(now)
@@ -225,14 +234,14 @@ class Worker:
 
     async def _announce(self, events: list[wire.Event]) -> None:
         with suppress(BrokerUnavailable):
-            await self._member.publish(self._model.name, events)
+            await self._events.publish(self._model.name, events)
 
     async def _start(self, claims: list[Holding]) -> None:
         member = self._member
         events: list[wire.Event] = [wire.Started(c.job.id, c.attempt, member.id) for c in claims]
         outcome, *tickets = await asyncio.gather(
-            member.publish(self._model.name, events),
-            *(self._tickets.fetch(claim.job.spec) for claim in claims),
+            self._events.publish(self._model.name, events),
+            *(self._tickets.fetch(self._model.name, claim.job.spec) for claim in claims),
             return_exceptions=True,
         )
         requests: list[Request] = []

@@ -1,12 +1,15 @@
-"""A job's output in the shapes of chat, completions and generate, whole or streamed."""
+"""Replies that are a list of choices, whole or streamed. Each protocol says how a choice looks."""
 
-from ..schemas.jobs import Delta, JobState
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+from ..schemas.errors import Refusal
+from ..schemas.jobs import Delta, JobState, Status
 from ..schemas.replies import Json
 from ..schemas.requests import StreamOptions
-from ..schemas.wire import Route
+from .lazy_json import LazyJson, frame, joined
 from .logprobs import Logprobs
 from .output import Piece, Reader, Source, whole_choices
-from .responses.output import whole_response
 
 
 def usage(job: JobState, generated: int | None = None) -> Json:
@@ -20,150 +23,136 @@ def usage(job: JobState, generated: int | None = None) -> Json:
     }
 
 
-def reply(source: Source) -> Json:
-    """For a job that has completed."""
-    if source.job.spec.url is Route.RESPONSES:
-        return whole_response(source)
-    style, pieces = _Style(source, streamed=False), whole_choices(source)
-    choices = {"choices": list(map(style.choice, pieces)), "usage": usage(source.job)}
-    return style.envelope | choices | style.of_prompt(pieces[0])
-
-
-class ChunkWriter:
-    """The same reply, as a stream."""
-
-    def __init__(self, source: Source, options: StreamOptions | None) -> None:
-        self._source = source
-        self._options = options or StreamOptions()
-        self._reader = Reader(source)
-        self._style = _Style(source, streamed=True)
-        self._generated = 0
-        self._has_begun = False
-
-    def chunks(self, delta: Delta) -> list[Json]:
-        piece, style = self._reader.read(delta), self._style
-        self._generated += delta.tokens
-        choices = []
-        if piece.is_first and self._source.job.spec.url is Route.CHAT:
-            opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-            choices.append({"index": piece.choice, **opening, "finish_reason": None})
-        if style.shows(piece):
-            choices.append(style.choice(piece))
-        chunks = list(map(self._chunk, choices))
-        if chunks and not self._has_begun:
-            self._has_begun = True
-            chunks[0] |= style.of_prompt(piece)
-        return chunks
-
-    def closing(self) -> list[Json]:
-        if not self._options.include_usage:
-            return []
-        return [self._style.envelope | {"choices": [], "usage": usage(self._source.job)}]
-
-    def _chunk(self, choice: Json) -> Json:
-        chunk = self._style.envelope | {"choices": [choice]}
-        if self._options.include_usage:
-            running = self._options.continuous_usage_stats
-            chunk["usage"] = usage(self._source.job, self._generated) if running else None
-        return chunk
-
-
-class DeltaWriter:
-    """The `delta` events of a job's own stream."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._reader = Reader(source)
-        self._style = _Style(source, streamed=True)
-
-    def event(self, delta: Delta) -> Json | None:
-        piece, style = self._reader.read(delta), self._style
-        further = {
-            "logprobs": style.logprobs(piece),
-            "tool_calls": piece.tool_calls(self._source),
-            "token_ids": style.has_token_ids and piece.token_ids,
-        }
-        event = {"index": piece.choice, "text": style.text(piece)}
-        event |= {name: value for name, value in further.items() if value}
-        return event if event["text"] or len(event) > 2 else None
-
-
-class _Style:
-    """Where the routes differ."""
-
+class ChoiceFormat(ABC):
     def __init__(self, source: Source, streamed: bool) -> None:
-        self._source = source
-        self._url = source.job.spec.url
-        self._streamed = streamed
-        self._logprobs = Logprobs(source)
-        self.has_token_ids = source.shape.token_ids or self._url is Route.GENERATE
-        self.envelope = self._envelope()
+        self.source = source
+        self.streamed = streamed
+        self.scores = Logprobs(source)
+        self.request_id = source.options.request_id or source.job.id
+
+    @property
+    def has_token_ids(self) -> bool:
+        return self.source.options.token_ids
+
+    @cached_property
+    def envelope(self) -> Json:
+        """The fields beside `choices`."""
+        source = self.source
+        tier = {"service_tier": source.service_tier} if source.options.service_tier else {}
+        return self.identity(
+            {"created": int(source.job.created_at), "model": source.model.name}, tier
+        )
+
+    @abstractmethod
+    def identity(self, origin: Json, tier: Json) -> Json:
+        """The envelope, given the fields that protocols have in common."""
+
+    @abstractmethod
+    def content(self, piece: Piece) -> Json: ...
+
+    def logprobs(self, piece: Piece) -> Json:
+        return {"content": self.scores.as_chat(piece.scores)}
+
+    def opening(self, piece: Piece) -> list[Json]:
+        """What a stream sends for a choice before its first text."""
+        return []
 
     def shows(self, piece: Piece) -> bool:
-        has_prompt = piece.is_first and (piece.prompt_scores or self._source.shape.echo)
+        has_prompt = piece.is_first and (piece.prompt_scores or self.source.options.echo)
         has_tokens = piece.token_ids and (piece.scores or self.has_token_ids)
         return bool(any(piece.parts) or piece.finish_reason or has_prompt or has_tokens)
 
     def text(self, piece: Piece) -> str:
-        return self._source.echo(piece.choice) + piece.text if piece.is_first else piece.text
-
-    def logprobs(self, piece: Piece) -> Json | None:
-        if not self._logprobs.wanted:
-            return None
-        if self._url is Route.COMPLETIONS:
-            return self._logprobs.as_completion(piece)
-        if self._url is Route.GENERATE and not self._source.shape.with_text:
-            return {"content": self._logprobs.as_token_ids(piece.scores)}
-        return {"content": self._logprobs.as_chat(piece.scores)}
+        return self.source.echo(piece.choice) + piece.text if piece.is_first else piece.text
 
     def choice(self, piece: Piece) -> Json:
-        choice: Json = {"index": piece.choice}
-        if self._url is Route.CHAT:
-            choice["delta" if self._streamed else "message"] = self._message(piece)
-        elif self._url is Route.COMPLETIONS or self._source.shape.with_text:
-            choice["text"] = self.text(piece)
-        choice["logprobs"] = self.logprobs(piece)
+        choice = {"index": piece.choice, **self.content(piece)}
+        choice["logprobs"] = self.logprobs(piece) if self.scores.wanted else None
         choice |= {"finish_reason": piece.finish_reason, "stop_reason": piece.stop_reason}
-        if self.has_token_ids:
-            choice["token_ids"] = piece.token_ids
-        if self._url is Route.COMPLETIONS and piece.is_first:
-            choice |= self._prompt_fields(piece)
-        return choice
+        return choice | {"token_ids": piece.token_ids} if self.has_token_ids else choice
 
-    def of_prompt(self, first: Piece) -> Json:
-        """A route with only one prompt gives these once, beside its choices."""
-        return {} if self._url is Route.COMPLETIONS else self._prompt_fields(first)
+    def beside_choices(self, first: Piece) -> Json:
+        return self.prompt_fields(first)
 
-    def _prompt_fields(self, first: Piece) -> Json:
+    def prompt_fields(self, first: Piece) -> Json:
         fields: Json = {}
-        if (scores := self._logprobs.of_prompt(first)) or not self._streamed:
+        if (scores := self.scores.of_prompt(first)) or not self.streamed:
             fields["prompt_logprobs"] = scores
-        if self._source.shape.token_ids:
-            fields["prompt_token_ids"] = self._source.prompt(first.choice)
+        if self.source.options.token_ids:
+            fields["prompt_token_ids"] = self.source.prompt(first.choice)
         return fields
 
-    def _message(self, piece: Piece) -> Json:
-        text = piece.text
-        calls = piece.tool_calls(self._source) if self._source.shape.tools else []
-        if self._streamed:
-            message: Json = {"content": text} if text or not calls else {}
-        else:
-            content = text or (None if calls else "")
-            message = {"role": "assistant", "content": content, "refusal": None}
-            for call in calls:
-                del call["index"]
-        return message | {"tool_calls": calls} if calls else message
+    def whole(self) -> Json:
+        """For a job that has completed."""
+        pieces = whole_choices(self.source)
+        choices = {"choices": list(map(self.choice, pieces)), "usage": usage(self.source.job)}
+        return self.envelope | choices | self.beside_choices(pieces[0])
 
-    def _envelope(self) -> Json:
-        source = self._source
-        name, shape = source.shape.request_id or source.job.id, source.shape
-        envelope: Json = {"created": int(source.job.created_at), "model": source.model.name}
-        if self._url is Route.GENERATE:
-            mode = "text" if shape.with_text else "tokens"
-            return {"request_id": f"generate-tokens-{name}", **envelope, "output_mode": mode}
-        if shape.service_tier:
-            envelope["service_tier"] = source.service_tier
-        if self._url is Route.CHAT:
-            kind = "chat.completion.chunk" if self._streamed else "chat.completion"
-            return {"id": f"chatcmpl-{name}", "object": kind, **envelope}
-        return {"id": f"cmpl-{name}", "object": "text_completion", **envelope}
+
+class ChunkStream:
+    """The same reply, as a stream."""
+
+    def __init__(self, format: ChoiceFormat, options: StreamOptions | None) -> None:
+        self._format = format
+        self._job = format.source.job
+        self._options = options or StreamOptions()
+        self._reader = Reader(format.source)
+        self._generated = 0
+        self._has_begun = False
+
+    def frames(self, index: int, entry: Status | Delta) -> LazyJson:
+        if not isinstance(entry, Delta):
+            return LazyJson(b"")
+        piece, format = self._reader.read(entry), self._format
+        self._generated += entry.tokens
+        choices = format.opening(piece) if piece.is_first else []
+        if format.shows(piece):
+            choices.append(format.choice(piece))
+        chunks = list(map(self._chunk, choices))
+        if chunks and not self._has_begun:
+            self._has_begun = True
+            chunks[0] |= format.beside_choices(piece)
+        return joined(map(frame, chunks))
+
+    def ending(self, failure: Refusal | None) -> LazyJson:
+        last = [failure.body()] if failure else []
+        if not failure and self._options.include_usage:
+            last.append(self._format.envelope | {"choices": [], "usage": usage(self._job)})
+        return joined([*map(frame, last), LazyJson(b"data: [DONE]\n\n")])
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = self._format.envelope | {"choices": [choice]}
+        if self._options.include_usage:
+            running = self._options.continuous_usage_stats
+            chunk["usage"] = usage(self._job, self._generated) if running else None
+        return chunk
+
+
+class JobStream:
+    """The `status` and `delta` events of a job's own stream, from the journal's entry `start`."""
+
+    def __init__(self, format: ChoiceFormat, start: int) -> None:
+        self._format = format
+        self._reader = Reader(format.source)
+        self._start = start
+        # Anything but plain text depends on what came before, so that is read again and not sent.
+        self.reads_from = 0 if format.source.ticket or format.has_token_ids else start
+
+    def frames(self, index: int, entry: Status | Delta) -> LazyJson:
+        if isinstance(entry, Status):
+            name, data = "status", {"id": self._format.source.job.id, "status": entry}
+        else:
+            name, data = "delta", self._delta(self._reader.read(entry))
+        wanted = data and index >= self._start
+        return frame(data, f"id: {index}\nevent: {name}\n") if wanted else LazyJson(b"")
+
+    def _delta(self, piece: Piece) -> Json | None:
+        format = self._format
+        further = {
+            "logprobs": format.scores.wanted and format.logprobs(piece),
+            "tool_calls": piece.tool_calls(format.source),
+            "token_ids": format.has_token_ids and piece.token_ids,
+        }
+        event = {"index": piece.choice, "text": format.text(piece)}
+        event |= {name: value for name, value in further.items() if value}
+        return event if event["text"] or len(event) > 2 else None

@@ -58,3 +58,8 @@ def joined(pieces: Iterable[LazyJson]) -> LazyJson:
     pieces = list(pieces)
     arrays = tuple(array for each in pieces for array in each.arrays)
     return LazyJson(b"".join(each.text for each in pieces), arrays)
+
+
+def frame(data: object, fields: str = "") -> LazyJson:
+    """One server-sent event. `fields` are the lines that come before its data."""
+    return write(data, fields.encode() + b"data: ", b"\n\n")

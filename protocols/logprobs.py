@@ -16,7 +16,7 @@ class Logprobs:
         self._source = source
         self._spelling = source.model.spelling
         self._name: Callable[[int], str] = (
-            "token_id:{}".format if source.shape.tokens_as_ids else self._spelling.text
+            "token_id:{}".format if source.options.tokens_as_ids else self._spelling.text
         )
         self._width = source.ticket.sampling.logprobs if source.ticket else None
         self.wanted = self._width is not None
@@ -49,7 +49,7 @@ class Logprobs:
         """Takes each choice's pieces in order."""
         source, width = self._source, self._width
         scores, unscored, offsets = piece.scores, [], []
-        if source.shape.echo and piece.prompt_scores is not None:
+        if source.options.echo and piece.prompt_scores is not None:
             prompt = source.prompt(piece.choice)
             scores, unscored = [piece.prompt_scores, *scores], prompt[:1]
             offsets = list(self._places_in(source.echo(piece.choice), prompt))
@@ -73,7 +73,7 @@ class Logprobs:
         }
 
     def of_prompt(self, piece: Piece) -> LazyArray | None:
-        if (width := self._source.shape.prompt_logprobs) is None or piece.prompt_scores is None:
+        if (width := self._source.options.prompt_logprobs) is None or piece.prompt_scores is None:
             return None
 
         def entry(token_id: int, logprob: float, rank: int) -> tuple[int, Json]:

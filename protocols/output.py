@@ -6,13 +6,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..schemas import wire
-from ..schemas.jobs import Delta, JobState, Status
+from ..schemas.errors import Refusal
+from ..schemas.jobs import MODEL_CHANGED, Delta, JobState, Problem, Status
+from ..schemas.replies import Json
 from ..schemas.scores import Rows
 from ..text.model import Model
 from ..text.tool_formats import FORMATS
 from ..text.tool_parser import CallArguments, CallStart, Part, ToolParser
 
 _PLAIN = wire.ReplyOptions()
+
+_STATUS_OF = {
+    "ttl_expired": 504,
+    "timed_out": 504,
+    "shed": 503,
+    "model_changed": 503,
+    "record_too_large": 413,
+    "cancelled": 409,
+    "grammar_failed": 400,
+    "upstream_unsupported": 400,
+    "upstream_refused": 400,
+    "upstream_failed": 502,
+    "cannot_resume": 502,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,31 +37,31 @@ class Source:
 
     job: JobState
     model: Model
-    # Present if the job is `shaped`.
+    # Present if the job `needs_ticket`.
     ticket: wire.Ticket | None = None
     # The files that the entries being read name. Whoever reads them puts them here first.
     files: dict[str, bytes] = field(default_factory=dict)
 
     @property
-    def shape(self) -> wire.ReplyOptions:
-        return self.ticket.shape if self.ticket else _PLAIN
+    def options(self) -> wire.ReplyOptions:
+        return self.ticket.options if self.ticket else _PLAIN
 
     def prompt(self, choice: int) -> list[int]:
         assert self.ticket is not None
         return self.ticket.prompts[choice // self.ticket.n]
 
     def echo(self, choice: int) -> str:
-        return self.shape.echo[choice // self.job.spec.n] if self.shape.echo else ""
+        return self.options.echo[choice // self.job.spec.n] if self.options.echo else ""
 
     def call_id(self, choice: int, number: int) -> str:
         digest = hashlib.sha256(f"{self.job.id} {choice} {number}".encode()).hexdigest()
-        short = self.shape.tools and FORMATS[self.shape.tools.format].short_ids
+        short = self.options.tools and FORMATS[self.options.tools.format].short_ids
         return digest[:9] if short else f"call_{digest[:24]}"
 
     @property
     def service_tier(self) -> str:
         lane = self.job.spec.lane
-        if lane == "interactive" and self.shape.service_tier in ("priority", "fast", "ultrafast"):
+        if lane == "interactive" and self.options.service_tier in ("priority", "fast", "ultrafast"):
             return "priority"
         return "flex" if lane == "batch" else "default"
 
@@ -99,7 +115,7 @@ class Reader:
         self._parsers: dict[int, ToolParser] = {}
 
     def read(self, delta: Delta) -> Piece:
-        source, index, shape = self._source, delta.choice, self._source.shape
+        source, index, options = self._source, delta.choice, self._source.options
         choice, is_first = source.job.choices[index], index not in self._positions
         start = self._positions.get(index, 0)
         end = self._positions[index] = start + delta.tokens
@@ -111,14 +127,14 @@ class Reader:
         if is_first and sampling.prompt_logprobs is not None:
             data, scored = self._data(delta.prompt_scores), source.prompt(index)[1:]
             piece.prompt_scores = Rows(data, scored, sampling.prompt_logprobs)
-        if shape.prompt_only:
+        if options.prompt_only:
             piece.parts, piece.token_ids = [], []
             piece.finish_reason, piece.stop_reason = "length", None
         elif sampling.logprobs is not None:
             piece.scores = [Rows(self._data(delta.scores), piece.token_ids, sampling.logprobs)]
-        if shape.tools:
+        if options.tools:
             if is_first:
-                self._parsers[index] = ToolParser(shape.tools)
+                self._parsers[index] = ToolParser(options.tools)
             parser = self._parsers[index]
             piece.parts = parser.feed(delta.text, final=delta.finish_reason is not None)
             if parser.calls and delta.finish_reason == "stop":
@@ -146,3 +162,20 @@ def whole_choices(source: Source) -> list[Piece]:
             whole.scores += piece.scores
             whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
     return [wholes[index] for index in sorted(wholes)]
+
+
+def token_usage(prompt: int, generated: int, cached: int) -> Json:
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": generated,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": prompt + generated,
+    }
+
+
+def failure_of(error: Problem) -> Refusal:
+    """How a job that did not complete is answered."""
+    status = _STATUS_OF.get(error.code, 500)
+    retry_after_s = 1 if error.code == MODEL_CHANGED else None
+    return Refusal(status, error.code, error.message, retry_after_s=retry_after_s)

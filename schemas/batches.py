@@ -72,6 +72,10 @@ class BatchState(msgspec.Struct, gc=False):
         return self.finished_at and self.finished_at + MAX_KEEP_S
 
     @property
+    def is_open(self) -> bool:
+        return self.phase in (Phase.VALIDATING, Phase.IN_PROGRESS)
+
+    @property
     def is_collected(self) -> bool:
         """No more rows will run, and all outcomes are in segments."""
         return not (self.open or self.uncollected) and self.phase in CLOSING_PHASES

@@ -91,6 +91,11 @@ class TemplateFields(Body):
     reasoning_effort: str | None = None
 
 
+class ToolFields(TemplateFields):
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+
+
 class NamedSchema(Body):
     name: str | None = None
     description: str | None = None

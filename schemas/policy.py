@@ -6,7 +6,7 @@ import re
 import tomllib
 from datetime import datetime, time
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from pydantic import (
@@ -276,3 +276,11 @@ def read_toml(data: bytes) -> dict[str, Any]:
         return tomllib.loads(re.sub(r"\r+\n?", "\n", text))
     except tomllib.TOMLDecodeError as error:
         raise InvalidPolicy(None, f"It is not valid TOML: {error}.") from None
+
+
+class Caller(NamedTuple):
+    """Who sent a request."""
+
+    tenant: str
+    settings: Tenant
+    key_hash: str

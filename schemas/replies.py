@@ -1,5 +1,6 @@
 """The shapes of Fairlane's own replies."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -140,3 +141,9 @@ class ErrorDetail(BaseModel):
 
 class ErrorReply(BaseModel):
     error: ErrorDetail
+
+
+def page_of(items: Sequence[Any], ids: Sequence[str], limit: int) -> Json:
+    """OpenAI's list. There is another page if there are more than `limit` of `ids`."""
+    ends = {"first_id": ids[0] if ids else None, "last_id": ids[:limit][-1] if ids else None}
+    return {"object": "list", "data": items[:limit], **ends, "has_more": len(ids) > limit}

@@ -1,8 +1,8 @@
-"""The bodies of chat, completions, the token routes, jobs and batches."""
+"""What every protocol's request is built from, and the bodies of Fairlane's own routes."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import ConfigDict, Field, Tag, model_validator
 
 from .batches import MAX_FILE_LIFE_S, MIN_FILE_LIFE_S
 from .body import (
@@ -14,7 +14,7 @@ from .body import (
     TokenIds,
     check_logprob_counts,
 )
-from .conversation import Messages, ResponseFormat, TemplateFields, ToolChoice
+from .conversation import Messages, ResponseFormat, TemplateFields
 from .errors import invalid
 from .jobs import MAX_LIFE_S
 from .lanes import Lane
@@ -27,12 +27,6 @@ Seconds = Annotated[float, Field(gt=0, le=MAX_LIFE_S)]
 RequestId = Annotated[str, Field(pattern=r"^[!-~]([ -~]{0,253}[!-~])?$")]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Phrase = Annotated[str, Field(max_length=1000)]
-
-
-def _shape(value: object) -> str:
-    if isinstance(value, list):
-        return f"<list of {type(value[0]).__name__}>" if value else "<list of str>"
-    return f"<{type(value).__name__}>"
 
 
 class StreamOptions(Body):
@@ -140,47 +134,6 @@ class TextRequest(GenerationRequest, SamplingParams):
     response_format: ResponseFormat | None = None
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
-
-
-class ChatRequest(TextRequest, TemplateFields):
-    messages: Messages
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    logprobs: bool | None = None
-    top_logprobs: LogprobCount | None = None
-    tool_choice: ToolChoice | None = None
-    parallel_tool_calls: bool | None = None
-
-    @model_validator(mode="after")
-    def _check_top_logprobs(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            message = "when using `top_logprobs`, `logprobs` must be set to true."
-            raise invalid("top_logprobs", f"{message} (parameter=top_logprobs)")
-        return self
-
-
-class CompletionRequest(TextRequest, CompletionSampling):
-    prompt: Annotated[
-        Annotated[str, Tag("<str>")]
-        | Annotated[TokenIds, Tag("<list of int>")]
-        | Annotated[list[str], Field(max_length=MAX_CHOICES, fail_fast=True), Tag("<list of str>")]
-        | Annotated[
-            list[TokenIds], Field(max_length=MAX_CHOICES, fail_fast=True), Tag("<list of list>")
-        ],
-        Discriminator(
-            _shape,
-            custom_error_type="prompt_type",
-            custom_error_message="Input should be text, token ids, or a list of either",
-        ),
-    ]
-    echo: bool | None = None
-
-
-class GenerateRequest(GenerationRequest):
-    """What the render routes return."""
-
-    token_ids: TokenIds
-    sampling_params: CompletionSampling
-    output_mode: Literal["tokens", "text"] | None = None
 
 
 class TokenizeRequest(TemplateFields):

@@ -87,7 +87,7 @@ class Ticket(_Wire, frozen=True):
     prompts: list[list[int]]
     sampling: Sampling
     n: int = 1
-    shape: ReplyOptions = ReplyOptions()
+    options: ReplyOptions = msgspec.field(default=ReplyOptions(), name="shape")
     cache_salt: str | None = None
     # For an upstream: what `sampling.grammar` was made from, as in `structured_outputs`.
     constraint: dict[str, Any] | None = None
@@ -161,8 +161,8 @@ class Accepted(_Event, frozen=True, tag="accepted"):
     request_digest: str | None = None
     metadata: dict[str, str] | None = None
     retry_of: str | None = None
-    # The reply cannot be made from the events alone; it needs the ticket too.
-    shaped: bool = False
+    # The reply cannot be made from the events alone.
+    needs_ticket: bool = msgspec.field(default=False, name="shaped")
     row: Row | None = None
     # The kind of webhook that its ending calls for.
     notify: Literal["job", "response"] | None = None

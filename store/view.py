@@ -21,7 +21,7 @@ from ..core.fold import fold
 from ..core.notices import Notice, notice_of_batch, notice_of_job
 from ..schemas import wire
 from ..schemas.batches import BatchState
-from ..schemas.errors import FatalError, StartOver
+from ..schemas.errors import FatalError, Refusal, StartOver
 from ..schemas.jobs import HORIZON_S, JobState
 from .snapshots import Snapshots
 from .view_file import Changes, Selection, ViewFile, age, is_transient
@@ -68,7 +68,7 @@ class JobView:
         self, folder: Path, name: str, *, keep_results: bool, snapshots: Snapshots | None = None
     ) -> None:
         self.live: dict[str, JobState] = {}
-        self.listener: Listener = lambda job, event: None
+        self.listeners: list[Listener] = []
         self.batches: dict[str, BatchState] = {}
         # Called after each change to a batch, or to the status of one of its rows.
         self.batch_listener: Callable[[BatchState], None] = lambda batch: None
@@ -120,7 +120,8 @@ class JobView:
         self.batches, file.live_batches = {each.id: each for each in file.live_batches}, []
         self.notices, file.notices = {each.id: each for each in file.notices}, []
         for job in self.live.values():
-            self.listener(job, None)
+            for listener in self.listeners:
+                listener(job, None)
         return file.next_offset
 
     def apply(self, offset: int, at: float, events: list[wire.Event]) -> None:
@@ -141,6 +142,10 @@ class JobView:
         self._finish_save(wait=False)
         if not self.is_writable or time.monotonic() - self._saved_at > _SAVE_EVERY_S:
             self._begin_save()
+
+    def require_disk(self) -> None:
+        if not self.is_writable:
+            raise Refusal(503, "disk_full", "This server's disk is full.", retry_after_s=5)
 
     def recent(self, job_id: str) -> JobState | None:
         """The job, if it is in memory."""
@@ -286,7 +291,8 @@ class JobView:
                 self._unsaved.jobs[job.id] = msgspec.structs.replace(job, choices=[], journal=[])
         if isinstance(event, wire.Deleted):
             return
-        self.listener(job, event)
+        for listener in self.listeners:
+            listener(job, event)
         if not isinstance(event, wire.Output):
             self._owe(notice_of_job(job))
             if job.spec.row and (batch := self.batches.get(job.spec.row.batch)):

@@ -23,3 +23,14 @@ def log_job(job: JobState, event: str, **details: object) -> None:
             text,
             extra={"job_id": job.id, "event": event, **fields},
         )
+
+
+def log_ending(job: JobState) -> None:
+    log_job(
+        job,
+        job.status.value,
+        code=job.error and job.error.code,
+        seconds=round((job.finished_at or 0) - job.created_at, 3),
+        prompt_tokens=job.spec.prompt_tokens,
+        output_tokens=sum(job.positions),
+    )

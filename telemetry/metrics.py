@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from ..schemas import wire
 from ..schemas.jobs import JobState, Status
 from ..schemas.lanes import Lane
+from ..schemas.policy import Queue
 from ..schemas.replies import ModelReport
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
@@ -71,12 +72,14 @@ _OUTCOMES = [
 ]
 
 
-class Replica(NamedTuple):
+class ReplicaState(NamedTuple):
+    now: float
     is_connected: bool
-    capacity: int
+    limits: Queue
     lag_s: float
     has_store: bool
     open_requests: int
+    ignored_priority_headers: int
 
 
 class Metrics:
@@ -125,7 +128,9 @@ class Metrics:
         elif job.ended:
             self._ended(lane, tenant, job)
 
-    def exposition(self, reports: list[ModelReport], replica: Replica, tenant: str | None) -> bytes:
+    def exposition(
+        self, reports: list[ModelReport], replica: ReplicaState, tenant: str | None
+    ) -> bytes:
         """With `tenant`, other tenants' usage is left out."""
         families = [*self._counters(tenant), *_gauges(reports, replica)]
         families += (each for h in self._histograms.values() for each in h.collect())
@@ -184,7 +189,7 @@ class _Collected(NamedTuple):
         return self.families
 
 
-def _gauges(reports: list[ModelReport], replica: Replica) -> Iterator[Metric]:
+def _gauges(reports: list[ModelReport], replica: ReplicaState) -> Iterator[Metric]:
     lanes = {(r.model, lane.value): each for r in reports for lane, each in r.lanes.items()}
     workers = {(report.model, each.id): each for report in reports for each in report.workers}
     for gauges, labels, sources in (
@@ -210,7 +215,7 @@ def _gauges(reports: list[ModelReport], replica: Replica) -> Iterator[Metric]:
         (
             "fairlane_queue_capacity",
             "The most jobs that may wait.",
-            [replica.capacity] * len(reports),
+            [replica.limits.capacity] * len(reports),
         ),
     ):
         by_model = {(r.model,): value for r, value in zip(reports, values, strict=True)}

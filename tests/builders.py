@@ -6,6 +6,7 @@ import shutil
 from fairlane.cli.settings import DEFAULT_MODEL
 from fairlane.core.fold import fold
 from fairlane.engine.interface import Request, SequenceId
+from fairlane.protocols.registry import ADAPTERS
 from fairlane.schemas import wire
 from fairlane.schemas.flows import Flow, Standing
 from fairlane.schemas.lanes import lane_of
@@ -56,3 +57,8 @@ def save_tiny_model(folder):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(real / name, folder)
     return folder
+
+
+def render(renderer, request):
+    adapter = next(each for each in ADAPTERS.values() if each.request_type is type(request))
+    return adapter.render(renderer, request, None)

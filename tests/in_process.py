@@ -7,13 +7,12 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 import httpx
 
-from fairlane.api.app import create_app
-from fairlane.api.http.incoming import Door
-from fairlane.api.http.open_requests import OpenRequests, RequestLimits
-from fairlane.api.jobs.preparer import Service
+from fairlane.api.http.open_requests import RequestLimits
 from fairlane.broker.backends.embedded import EmbeddedLog
-from fairlane.broker.client import Member
 from fairlane.broker.topics import Topics
+from fairlane.cli.log_parts import LogParts
+from fairlane.cli.replica import Replica
+from fairlane.core.roster import LEASE_S
 from fairlane.protocols.settings import Caps
 from fairlane.store.files import FileStore
 from fairlane.store.view import JobView
@@ -36,21 +35,21 @@ class GatedLog(EmbeddedLog):
 
 @asynccontextmanager
 async def replica(folder, model):
-    """Yields a client, with the replica's `service` and `log` as attributes."""
+    """Yields a client, with the replica's `events`, `queues` and `log` as attributes."""
     async with AsyncExitStack() as stack:
         log = stack.enter_context(closing(GatedLog(folder)))
         view = stack.enter_context(closing(JobView(folder, uuid.uuid4().hex, keep_results=True)))
-        member = Member(log, Topics(), "api")
-        service = Service(member, [(model, view)], FileStore(str(folder / "files")), Caps())
-        stack.callback(asyncio.create_task(member.run({model.name: view})).cancel)
+        files = FileStore(str(folder / "files"))
+        parts = LogParts(log, Topics(), "api", LEASE_S, {model.name: view}, files)
+        api = Replica(parts, [model], files, Caps(), RequestLimits(1000, 2**28, 30), 2**22, True)
+        stack.callback(asyncio.create_task(parts.run()).cancel)
         stack.callback(log.flowing.set)
-        await member.caught_up.wait()
-        stack.callback(asyncio.create_task(service.run()).cancel)
+        await parts.client.status.caught_up.wait()
+        stack.callback(asyncio.create_task(api.run()).cancel)
         await asyncio.sleep(0)
-        door = Door(service, OpenRequests(RequestLimits(1000, 2**28, 30)), 2**22, True)
-        transport = httpx.ASGITransport(create_app(door))
+        transport = httpx.ASGITransport(api.app)
         async with httpx.AsyncClient(transport=transport, base_url="http://replica") as client:
-            client.service, client.log = service, log
+            client.events, client.queues, client.log = parts.events, api.queues, log
             yield client
 
 

@@ -1,11 +1,6 @@
-"""Tokenizes text of any length at a bounded cost, and serves /tokenize and /detokenize."""
+"""Tokenizes text of any length at a bounded cost."""
 
-from typing import Any
-
-from ..protocols.unsupported import refuse_unsupported
-from ..schemas.errors import Refusal, invalid
-from ..schemas.requests import DetokenizeRequest, TokenizeRequest
-from .conversation import chat_text
+from ..schemas.errors import invalid
 from .model import Model
 
 # The tokenizer needs some hundred bytes for each character, so long texts are sized up in slices.
@@ -13,9 +8,6 @@ _SLICE_CHARS = 65_536
 
 # A cut in the text changes at most this many tokens beside it.
 _TOKENS_AT_A_CUT = 16
-
-# The token routes go this far beyond a short context, so that they can say how far over a text is.
-_MAX_TOKENS = 131_072
 
 
 class TooLong(Exception):
@@ -51,30 +43,6 @@ def check_ids(model: Model, field: str, token_ids: list[int]) -> None:
         raise invalid(field, f"`{field}` has a token id above the last, {model.vocab_size - 1}.")
 
 
-def tokenize(model: Model, request: TokenizeRequest, context: int) -> dict[str, Any]:
-    refuse_unsupported(request)
-    if request.messages is not None and request.prompt is None:
-        field, add_special = "messages", bool(request.add_special_tokens)
-        text = chat_text(model, request.messages, request, request.tools)
-    elif request.prompt is not None and request.messages is None:
-        field, text, add_special = "prompt", request.prompt, request.add_special_tokens is not False
-    else:
-        raise invalid("prompt", "Give either `prompt` or `messages`.")
-    try:
-        ids = encode(model, text, add_special, max(context, _MAX_TOKENS))
-    except TooLong as error:
-        raise _over_limit(field, f"about {error.about}", context) from None
-    names = list(map(model.tokenizer.id_to_token, ids)) if request.return_token_strs else None
-    return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
-
-
-def detokenize(model: Model, request: DetokenizeRequest, context: int) -> dict[str, Any]:
-    if len(request.tokens) > max(context, _MAX_TOKENS):
-        raise _over_limit("tokens", str(len(request.tokens)), context)
-    check_ids(model, "tokens", request.tokens)
-    return {"prompt": decode(model, request.tokens)}
-
-
 def decode(model: Model, token_ids: list[int]) -> str:
     return model.tokenizer.decode_batch([token_ids], skip_special_tokens=False)[0]
 
@@ -82,8 +50,3 @@ def decode(model: Model, token_ids: list[int]) -> str:
 def _ids(model: Model, text: str, add_special: bool) -> list[int]:
     # Unlike `encode`, the batch form releases the GIL.
     return model.tokenizer.encode_batch_fast([text], add_special_tokens=add_special)[0].ids
-
-
-def _over_limit(field: str, tokens: str, context: int) -> Refusal:
-    message = f"`{field}` has {tokens} tokens, and this route takes {max(context, _MAX_TOKENS)}."
-    return Refusal(400, "context_length_exceeded", message, param=field)

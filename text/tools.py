@@ -2,9 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from ..schemas.conversation import Function, NamedTool
+from ..schemas.conversation import Function, NamedTool, ToolFields
 from ..schemas.errors import invalid, unsupported
-from ..schemas.requests import ChatRequest
 from ..schemas.wire import ToolUse
 from .grammars import Constraint, json_rule, literal
 from .model import Model
@@ -18,7 +17,7 @@ class ToolPlan(NamedTuple):
     keeps_special_tokens: bool = False
 
 
-def plan_tools(model: Model, request: ChatRequest, answer: Constraint | None) -> ToolPlan:
+def plan_tools(model: Model, request: ToolFields, answer: Constraint | None) -> ToolPlan:
     """`answer` is the format of a reply that calls no tool."""
     functions, choice = _callable(request), request.tool_choice or "auto"
     if not functions:
@@ -51,13 +50,13 @@ def plan_tools(model: Model, request: ChatRequest, answer: Constraint | None) ->
     return ToolPlan(use, Constraint(field, "grammar", grammar), special)
 
 
-def plan_for_upstream(model: Model, request: ChatRequest, answer: Constraint | None) -> ToolPlan:
+def plan_for_upstream(model: Model, request: ToolFields, answer: Constraint | None) -> ToolPlan:
     """The upstream gets the tools themselves, and its calls are written in Hermes's format."""
     names = tuple(each.name for each in _callable(request))
     return ToolPlan(ToolUse(HERMES.name, names) if names else None, answer)
 
 
-def _callable(request: ChatRequest) -> list[Function]:
+def _callable(request: ToolFields) -> list[Function]:
     functions, choice = [tool.function for tool in request.tools or ()], request.tool_choice
     if len({each.name for each in functions}) < len(functions):
         raise invalid("tools", "Two of `tools` have the same name.")

@@ -1,17 +1,12 @@
 """Who is calling."""
 
-from typing import NamedTuple
+from fastapi import Request
 
+from ...broker.control import Control
 from ...core.policy_secrets import MARK
 from ...schemas.errors import Refusal
-from ...schemas.policy import OPEN_TENANT, Policy, Tenant, hash_key
-
-
-class Caller(NamedTuple):
-    tenant: str
-    settings: Tenant
-    key_hash: str
-
+from ...schemas.policy import OPEN_TENANT, Caller, Policy, Tenant, hash_key
+from .open_requests import open_request
 
 _ANYONE = Caller(OPEN_TENANT, Tenant(admin=True, max_connections=2**53), "")
 
@@ -28,3 +23,31 @@ def identify(policy: Policy, authorization: str | None, may_be_open: bool) -> Ca
     if (name := policy.tenant_by_key_hash.get(key_hash)) is None or MARK in key:
         raise Refusal(401, "invalid_api_key", "The API key is not valid.")
     return Caller(name, policy.tenants[name], key_hash)
+
+
+class Auth:
+    def __init__(self, control: Control, may_be_open: bool) -> None:
+        """`may_be_open` is whether a policy without tenants lets anyone in."""
+        # Until the log has been read, the keys are not known.
+        self.is_ready = False
+        self._control = control
+        self._may_be_open = may_be_open
+
+    def require_ready(self) -> None:
+        if not self.is_ready:
+            message = "The server has not finished reading the log."
+            raise Refusal(503, "not_ready", message, retry_after_s=1)
+
+    def caller(self, request: Request) -> Caller:
+        self.require_ready()
+        authorization = request.headers.get("authorization")
+        caller = identify(self._control.policy, authorization, self._may_be_open)
+        open_request(request).identify(caller)
+        return caller
+
+    def tenant(self, request: Request) -> str:
+        return self.caller(request).tenant
+
+    def require_admin(self, request: Request) -> None:
+        if not self.caller(request).settings.admin:
+            raise Refusal(403, "admin_required", "This route needs the key of an admin tenant.")

@@ -6,16 +6,14 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ...schemas.batches import MAX_FILE_BYTES
 from ...schemas.errors import Refusal
-from .auth import Caller
-from .turns import LoopTurns
-
-# A body that is whole at this size is never refused for what others hold.
-SMALL_BODY_BYTES = 64 * 1024
+from ...schemas.policy import Caller
+from .turns import SMALL_BODY_BYTES, LoopTurns
 
 # Uploads wait on disk, not in memory.
 _UPLOAD_BYTES = 20 * MAX_FILE_BYTES
@@ -204,3 +202,7 @@ class OpenRequestMiddleware:
             await self._app(scope, request.receive, request.send)
         finally:
             request.close()
+
+
+def open_request(request: Request) -> OpenRequest:
+    return request.scope["open_request"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from typing import Any
@@ -10,17 +10,9 @@ from typing import Any
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from ...protocols.lazy_json import LazyJson, joined, write
-from ...protocols.output import Source
+from ...protocols.lazy_json import LazyJson, frame, write
 from ...schemas.errors import Refusal
-from ...schemas.jobs import Delta, Status
-from ..jobs.lookup import Found
-from ..jobs.preparer import Service
-
-KEEP_ALIVE_S = 2.0
-
-# A reader that is this far behind takes turns with others, and gets this many entries in each.
-_ENTRIES_BEHIND, _ENTRIES_AT_ONCE = 32, 256
+from ...schemas.jobs import JobState
 
 # More log probabilities than this are written out on a thread, a chunk at a time.
 _INLINE_VALUES = 2000
@@ -48,16 +40,6 @@ def json_response(
     return StreamingResponse(written(encoded), status, headers, "application/json")
 
 
-def list_response(page: Sequence[object], ids: Sequence[str], has_more: bool) -> Response:
-    ends = {"first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else None}
-    return json_response({"object": "list", "data": page, **ends, "has_more": has_more})
-
-
-def frame(data: object, fields: str = "") -> LazyJson:
-    """One server-sent event. `fields` are the lines that come before its data."""
-    return write(data, fields.encode() + b"data: ", b"\n\n")
-
-
 async def written(encoded: LazyJson) -> AsyncGenerator[bytes]:
     if encoded.values <= _INLINE_VALUES:
         yield b"".join(encoded.chunks()) if encoded.arrays else encoded.text
@@ -65,35 +47,6 @@ async def written(encoded: LazyJson) -> AsyncGenerator[bytes]:
     chunks, loop = encoded.chunks(), asyncio.get_running_loop()
     while chunk := await loop.run_in_executor(_WRITER, next, chunks, b""):
         yield chunk
-
-
-async def follow_journal(
-    service: Service,
-    found: Found,
-    source: Source,
-    frames: Callable[[int, Status | Delta], LazyJson],
-    start: int = 0,
-) -> AsyncGenerator[bytes]:
-    """Frames for the journal's entries until the job ends, and `b""` when a keep-alive is due.
-
-    A stream holds only an index into the journal, so a slow reader buffers nothing here.
-    """
-    queue, job = found
-    clock = asyncio.get_running_loop().time
-    sent_at = clock()
-    while start < len(job.journal) or not (job.ended or service.closing):
-        if start >= len(job.journal):
-            await queue.changed(job, sent_at + KEEP_ALIVE_S - clock())
-        elif len(job.journal) - start > _ENTRIES_BEHIND:
-            await service.loop_turns.wait(job.spec.tenant)
-        entries = job.journal[start : start + _ENTRIES_AT_ONCE]
-        await service.results.load(source, entries)
-        encoded = joined(frames(index, entry) for index, entry in enumerate(entries, start))
-        start += len(entries)
-        if encoded.text or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
-            async for data in written(encoded):
-                yield data
-            sent_at = clock()
 
 
 async def until_disconnect(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
@@ -149,6 +102,5 @@ async def _with_errors_as_data(frames: AsyncGenerator[bytes]) -> AsyncGenerator[
             yield frame(refusal.body()).text
 
 
-def job_headers(found: Found, request_id: str | None = None) -> dict[str, str]:
-    job = found.job
+def job_headers(job: JobState, request_id: str | None = None) -> dict[str, str]:
     return {"X-Job-Id": job.id, "X-Job-Lane": job.spec.lane, "X-Request-Id": request_id or job.id}

@@ -1,12 +1,17 @@
 """Which priority a request gets. The first source that is present decides."""
 
+import logging
 import re
-from typing import Literal
 
+from fastapi import Request
+
+from ...broker.control import Control
 from ...schemas.errors import invalid
 from ...schemas.lanes import TOP_PRIORITY, USUAL_PRIORITY, Lane, lane_of
 from ...schemas.policy import Tenant
 from ...schemas.requests import GenerationRequest, JobRequest
+
+logger = logging.getLogger("fairlane.api")
 
 HEADER = "X-Vllm-Priority"
 
@@ -18,14 +23,26 @@ _TIER_LANES = {
 }
 
 
-def parse_header(value: str, strict: bool) -> int | Literal["ignored"]:
-    if not re.fullmatch(r"[+-]?[0-9]+", value.strip()):
-        if strict:
-            raise invalid(HEADER, f"The {HEADER} header must be an integer.")
-        return "ignored"
-    if len(value) > 64 or not -(2**31) <= int(value) < 2**31:
-        raise invalid(HEADER, f"The {HEADER} header must fit a signed 32-bit integer.")
-    return int(value)
+class PriorityHeader:
+    def __init__(self, control: Control) -> None:
+        self.ignored = 0
+        self._control = control
+
+    def read(self, request: Request) -> int | None:
+        if (value := request.headers.get(HEADER)) is None:
+            return None
+        if not re.fullmatch(r"[+-]?[0-9]+", value.strip()):
+            if self._control.policy.queue.strict_priority_header:
+                raise invalid(HEADER, f"The {HEADER} header must be an integer.")
+            self.ignored += 1
+            if self.ignored.bit_count() == 1:
+                logger.warning(
+                    "ignored an %s that is not an integer (%d so far)", HEADER, self.ignored
+                )
+            return None
+        if len(value) > 64 or not -(2**31) <= int(value) < 2**31:
+            raise invalid(HEADER, f"The {HEADER} header must fit a signed 32-bit integer.")
+        return int(value)
 
 
 def choose_priority(

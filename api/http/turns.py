@@ -6,6 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+# A body that is whole at this size is never refused for what others hold.
+SMALL_BODY_BYTES = 64 * 1024
+
+# Smaller bodies are handled on the event loop, which is quicker than a hop to a thread and back.
+_INLINE_BYTES = 4096
+
 _Result = TypeVar("_Result")
 
 
@@ -32,6 +38,29 @@ class Threads:
         async with self._places.of(tenant):
             check()
             return await asyncio.get_running_loop().run_in_executor(self._pool, work)
+
+
+class RequestThreads:
+    """For work whose cost grows with a request's size, so that it stalls no other request."""
+
+    def __init__(self) -> None:
+        # Few, since each may hold a large prompt's encoding.
+        self._heavy = Threads(2, "render")
+        self._light = Threads(8, "render-light")
+
+    async def run(
+        self,
+        tenant: str,
+        body_bytes: int,
+        work: Callable[[], _Result],
+        may_block: bool = False,
+        check: Callable[[], None] = lambda: None,
+    ) -> _Result:
+        """If it has to wait for a thread, `check` is called first, and may raise."""
+        if body_bytes <= _INLINE_BYTES and not may_block:
+            return work()
+        threads = self._heavy if body_bytes > SMALL_BODY_BYTES else self._light
+        return await threads.run(tenant, work, check)
 
 
 class LoopTurns:

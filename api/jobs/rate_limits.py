@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...schemas.errors import Refusal
 from ...schemas.jobs import JobState
-from ..http.auth import Caller
+from ...schemas.policy import Caller
 
 
 @dataclass(slots=True)

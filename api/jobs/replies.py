@@ -1,120 +1,156 @@
-"""What the routes that generate have in common: read the request, and wait for its job."""
+"""Answers a client that waits for its job: whole, or as a stream of events."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
-from typing import NamedTuple
 
 from fastapi import Request, Response
 
-from ...protocols.output import Source
+from ...protocols.adapter import Stream
+from ...protocols.choices import JobStream
+from ...protocols.lazy_json import LazyJson, frame, joined
+from ...protocols.output import Source, failure_of, files_named
+from ...protocols.registry import ADAPTERS
 from ...schemas.errors import Refusal
-from ...schemas.jobs import MAX_LIFE_S, MODEL_CHANGED, Status
-from ...schemas.requests import StreamOptions
-from ...schemas.wire import Route
-from ..http.auth import Caller
-from ..http.incoming import REQUEST_TYPES, Door, open_request, parse_json, request_id, validate
+from ...schemas.jobs import MAX_LIFE_S, Delta, Status
+from ...schemas.replies import Json, page_of
 from ..http.outgoing import (
     EventStream,
     error_response,
     job_headers,
     json_response,
     until_disconnect,
+    written,
 )
+from ..http.turns import LoopTurns
 from .lookup import Found
-from .preparer import Idempotency, Service, Submission
+from .preparer import Submitted
+from .reports import Reports
+from .results import Results
+from .sweeper import Sweeper
+from .watchers import Watchers
 
-_STATUS_OF = {
-    "ttl_expired": 504,
-    "timed_out": 504,
-    "shed": 503,
-    "model_changed": 503,
-    "record_too_large": 413,
-    "cancelled": 409,
-    "grammar_failed": 400,
-    "upstream_unsupported": 400,
-    "upstream_refused": 400,
-    "upstream_failed": 502,
-    "cannot_resume": 502,
-}
+KEEP_ALIVE_S = 2.0
+LAST_EVENT_ID = "done"
+
+# A reader that is this far behind takes turns with others, and gets this many entries in each.
+_ENTRIES_BEHIND, _ENTRIES_AT_ONCE = 32, 256
 
 
-class Placed(NamedTuple):
-    """What a reply needs of its request. The body, which can be large, is not kept for the wait."""
+class Replies:
+    def __init__(
+        self,
+        results: Results,
+        reports: Reports,
+        watchers: Watchers,
+        sweeper: Sweeper,
+        turns: LoopTurns,
+    ) -> None:
+        self._results = results
+        self._reports = reports
+        self._watchers = watchers
+        self._sweeper = sweeper
+        self._turns = turns
 
-    found: Found
-    request_id: str | None
-    is_streamed: bool
-    stream_options: StreamOptions | None
+    async def answer(self, request: Request, submitted: Submitted, is_keyed: bool) -> Response:
+        """Unless it is in the background, the job is cancelled if the client leaves."""
+        job, results = submitted.found.job, self._results
+        adapter, headers = ADAPTERS[job.spec.url], job_headers(job, submitted.request_id)
 
+        def cancel_unless_ended() -> None:
+            if job.spec.waiter and not job.ended:
+                self._sweeper.abandon(job.id, "Its client's connection was closed.")
 
-async def read_submission(
-    door: Door, request: Request, url: Route, caller: Caller, data: bytes
-) -> Submission:
-    body = await door.service.compute(
-        caller.tenant, len(data), lambda: validate(REQUEST_TYPES[url], parse_json(data))
-    )
-    body.request_id = request_id(request) or body.request_id
-    priority, traceparent = door.header_priority(request), request.headers.get("traceparent")
-    return Submission(caller, url, body, len(data), priority, traceparent=traceparent)
-
-
-async def place(door: Door, request: Request, url: Route, key: str | None = None) -> Placed:
-    """`key` counts only if the client does not wait for the job."""
-    service, once = door.service, None
-    submission = await read_submission(door, request, url, *await door.body_of_job(request, key))
-    body, tenant = submission.body, submission.caller.tenant
-    if key and not submission.client_waits:
-        fields = {"mode": "json", "exclude_unset": True, "exclude": {"request_id"}}
-        once = await service.compute(
-            tenant, submission.body_bytes, lambda: Idempotency.of(key, body.model_dump(**fields))
-        )
-    found = await service.submit(submission, once)
-    open_request(request).release()
-    return Placed(found, body.request_id, bool(body.stream), body.stream_options)
-
-
-async def wait_and_answer(
-    service: Service,
-    request: Request,
-    placed: Placed,
-    frames: Callable[[Found, Source], AsyncGenerator[bytes]],
-) -> Response:
-    """The job is cancelled if the client leaves. `frames` makes the reply for a stream."""
-    found = placed.found
-    headers = job_headers(found, placed.request_id)
-
-    def cancel_unless_ended() -> None:
-        if not found.job.ended:
-            service.sweeper.abandon(found.job.id, "Its client's connection was closed.")
-
-    try:
-        source = await service.results.source(found)
-        if placed.is_streamed:
-            return EventStream(frames(found, source), headers, cancel_unless_ended)
-        await until_disconnect(request.receive, service.wait(found, MAX_LIFE_S))
-    except BaseException:
+        try:
+            source = await results.source(submitted.found)
+            if submitted.is_streamed:
+                frames = self.frames(source, adapter.stream(source, submitted.stream_options))
+                return EventStream(frames, headers, cancel_unless_ended)
+            if not job.spec.waiter:
+                # A worker may have claimed it already, but only a repeat should show that.
+                reply = await results.reply(source) if is_keyed else adapter.receipt(source)
+                return json_response(reply, headers=headers)
+            await until_disconnect(request.receive, self._watchers.ended(job, MAX_LIFE_S))
+        except BaseException:
+            cancel_unless_ended()
+            raise
         cancel_unless_ended()
-        raise
-    cancel_unless_ended()
-    if found.job.status is Status.COMPLETED:
-        return json_response(await service.results.reply(source), headers=headers)
-    refusal = failure(service, found)
-    if refusal.retry_after_s is None:
-        # OpenAI's clients would otherwise send the request twice more.
-        headers["x-should-retry"] = "false"
-    return error_response(refusal, headers)
+        if (refusal := self._failure(source)) is None:
+            return json_response(await results.reply(source), headers=headers)
+        if refusal.retry_after_s is None:
+            # OpenAI's clients would otherwise send the request twice more.
+            headers["x-should-retry"] = "false"
+        return error_response(refusal, headers)
 
+    async def describe(self, found: Found, with_result: bool = True) -> Json:
+        public = self._reports.job(found).model_dump()
+        if with_result and found.job.status is Status.COMPLETED:
+            public["result"] = await self._results.reply(await self._results.source(found))
+        return public
 
-def failure(service: Service, found: Found) -> Refusal:
-    """Why a job that a client waited for has not completed."""
-    error = found.job.error
-    if error is None:
-        return Refusal(503, "shutting_down", "This server is shutting down.", retry_after_s=1)
-    refusal = Refusal(_STATUS_OF.get(error.code, 500), error.code, error.message)
-    if error.code == MODEL_CHANGED:
-        refusal.retry_after_s = 1
-    elif error.code == "shed":
-        queue, limits = found.queue, service.member.policy.queue
-        excess = queue.backlog.lane_depth.total() - limits.throttle_at * limits.capacity
-        refusal.reason = "capacity"
-        refusal.retry_after_s = queue.admission.retry_after_s(excess, service.member.now())
-    return refusal
+    async def announce(self, found: Found, with_result: bool = True) -> Response:
+        headers = job_headers(found.job) | {"Location": f"/v1/jobs/{found.job.id}"}
+        return json_response(await self.describe(found, with_result), 202, headers)
+
+    async def listing(self, jobs: list[Found], limit: int) -> Response:
+        page = []
+        for found in jobs[:limit]:
+            await self._turns.wait(found.job.spec.tenant)
+            has_files = found.job.spec.needs_ticket and files_named(found.job.journal)
+            page.append(await self.describe(found, with_result=not has_files))
+        return json_response(page_of(page, [each.job.id for each in jobs], limit))
+
+    async def frames(self, source: Source, stream: Stream) -> AsyncGenerator[bytes]:
+        async for data in self._follow(source, stream.frames, 0):
+            yield data or b": keep-alive\n\n"
+        async for data in written(stream.ending(self._failure(source))):
+            yield data
+
+    async def job_events(self, found: Found, start: int) -> EventStream:
+        source = await self._results.source(found)
+        stream = JobStream(ADAPTERS[found.job.spec.url].format(source, streamed=True), start)
+
+        async def frames() -> AsyncGenerator[bytes]:
+            async for data in self._follow(source, stream.frames, stream.reads_from):
+                # One newline only: after `id:`, OpenAI's client takes a blank line for an event.
+                yield data or b": keep-alive\n"
+            if found.job.ended:
+                done = frame(await self.describe(found), f"id: {LAST_EVENT_ID}\nevent: done\n")
+                async for data in written(done):
+                    yield data
+
+        return EventStream(frames(), job_headers(found.job))
+
+    async def _follow(
+        self, source: Source, frames: Callable[[int, Status | Delta], LazyJson], start: int
+    ) -> AsyncGenerator[bytes]:
+        """Frames for the journal's entries until the job ends, and `b""` for a keep-alive.
+
+        A stream holds only an index into the journal, so a slow reader buffers nothing here.
+        """
+        job, clock = source.job, asyncio.get_running_loop().time
+        sent_at = clock()
+        while start < len(job.journal) or not (job.ended or self._watchers.is_closed):
+            if start >= len(job.journal):
+                await self._watchers.changed(job, sent_at + KEEP_ALIVE_S - clock())
+            elif len(job.journal) - start > _ENTRIES_BEHIND:
+                await self._turns.wait(job.spec.tenant)
+            entries = job.journal[start : start + _ENTRIES_AT_ONCE]
+            await self._results.load(source, entries)
+            encoded = joined(frames(index, entry) for index, entry in enumerate(entries, start))
+            start += len(entries)
+            if encoded.text or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
+                async for data in written(encoded):
+                    yield data
+                sent_at = clock()
+
+    def _failure(self, source: Source) -> Refusal | None:
+        """Why a job that a client waited for has not completed."""
+        if source.job.status is Status.COMPLETED:
+            return None
+        if source.job.error is None:
+            return Refusal(503, "shutting_down", "This server is shutting down.", retry_after_s=1)
+        refusal = failure_of(source.job.error)
+        if refusal.code == "shed":
+            refusal.reason = "capacity"
+            refusal.retry_after_s = self._reports.seconds_until_room(source.model.name)
+        return refusal

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
-from ...broker.tickets import BadTicket
-from ...protocols.choices import reply
+from ...broker.tickets import BadTicket, Tickets
 from ...protocols.output import Source, files_named
+from ...protocols.registry import ADAPTERS
 from ...schemas.errors import Refusal
 from ...schemas.jobs import Delta, Status
 from ...schemas.wire import Ticket
@@ -20,21 +20,22 @@ _INLINE_TOKENS = 2000
 
 
 class Results:
-    def __init__(self, files: FileStore, threads: Threads) -> None:
+    def __init__(self, tickets: Tickets, files: FileStore, threads: Threads) -> None:
+        self._tickets = tickets
         self._threads = threads
         self._files = files
 
     async def ticket(self, found: Found) -> Ticket:
         try:
-            return await found.queue.tickets.fetch(found.job.spec)
+            return await self._tickets.fetch(found.model.name, found.job.spec)
         except BadTicket as problem:
             raise Refusal(409, "bad_ticket", str(problem)) from None
         except OSError as error:
             raise store_refusal(error, "The prompt could not be read") from None
 
     async def source(self, found: Found) -> Source:
-        ticket = await self.ticket(found) if found.job.spec.shaped else None
-        return Source(found.job, found.queue.model, ticket)
+        ticket = await self.ticket(found) if found.job.spec.needs_ticket else None
+        return Source(found.job, found.model, ticket)
 
     async def load(self, source: Source, entries: Iterable[Status | Delta]) -> None:
         """Puts the files that these entries name in the place of any earlier ones."""
@@ -52,13 +53,13 @@ class Results:
             source.files.update(zip(names, contents, strict=True))
 
     async def reply(self, source: Source) -> dict[str, Any]:
-        job = source.job
+        job, reply = source.job, ADAPTERS[source.job.spec.url].reply
         if not job.ended:
             return reply(source)
         await self.load(source, job.journal)
         work = len(job.journal)
         if source.ticket:
-            work += sum(job.positions) + (job.spec.prefill_tokens if source.shape.echo else 0)
+            work += sum(job.positions) + (job.spec.prefill_tokens if source.options.echo else 0)
         if work <= _INLINE_TOKENS:
             return reply(source)
         return await self._threads.run(job.spec.tenant, lambda: reply(source))

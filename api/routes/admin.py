@@ -1,113 +1,90 @@
-"""Routes for probes and operators."""
+"""An admin's routes for every tenant's jobs. They never show a prompt or an answer."""
 
-from typing import Any
+import heapq
+import logging
+from typing import Any, Literal
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import PlainTextResponse
 
-from ...core.policy_secrets import refuse_variables
+from ...broker.control import Control
+from ...protocols.adapter import PageLimit
 from ...schemas.errors import Refusal
 from ...schemas.jobs import DEAD_LETTER
-from ...schemas.policy import InvalidPolicy, Policy, Tenant, parse_policy, read_toml
-from ...schemas.replies import Job, JobList, QueueReport
-from ...store.view_file import Selection
-from ...telemetry import metrics
-from ..http.auth import Caller
-from ..http.incoming import Door, parse_json
-from ..jobs.intake import require_current
-from ..jobs.reports import describe_queue
+from ...schemas.lanes import Lane
+from ...schemas.policy import Caller, Tenant
+from ...schemas.replies import Cancellations, Job, JobList, page_of
+from ...schemas.requests import CancelRequest
+from ...schemas.validation import parse_json, validate
+from ...store.view_file import Selection, age
+from ..http.auth import Auth
+from ..http.incoming import IdempotencyKey
+from ..http.outgoing import json_response
+from ..jobs.catalog import Catalog
+from ..jobs.lookup import BY_ADMIN, Jobs
+from ..jobs.replies import Replies
+from ..jobs.reports import Reports
+from ..jobs.submitter import Submitter
 from ..openapi import takes
-from .jobs import IdempotencyKey, PageLimit, announce, job_list
+from .controls import AdminPost
 
-# A replica that is further behind the log than this is better sent no requests.
-_READY_LAG_S = 2.0
+logger = logging.getLogger("fairlane.api")
 
 
-def add_admin_routes(app: FastAPI, door: Door) -> None:
-    service = door.service
-    member = service.member
+def add_admin_job_routes(
+    app: FastAPI, auth: Auth, allow: AdminPost, catalog: Catalog, jobs: Jobs, reports: Reports
+) -> None:
+    tags: list[Any] = ["Operating"]
 
-    @app.get("/health", tags=["Operating"])
-    async def health() -> dict[str, str]:
-        """The process lives."""
-        return {"status": "ok"}
+    @app.post("/admin/cancel", openapi_extra=takes(CancelRequest, False), tags=tags)
+    async def cancel_many(request: Request) -> Cancellations:
+        """Cancel all unfinished jobs and batches of a tenant, in a lane, or both."""
+        admin, data = await allow(request)
+        wanted = validate(CancelRequest, parse_json(data))
+        models = [catalog.resolve(wanted.model).name] if wanted.model else catalog.models
+        done = await jobs.cancel_all(models, wanted.tenant, wanted.lane)
+        logger.warning("%s: cancel %s", admin, done)
+        return done
 
-    @app.get("/ready", tags=["Operating"])
-    async def ready() -> dict[str, str]:
-        """Jobs can be accepted. A worker need not be up."""
-        door.require_ready()
-        member.require_connection()
-        require_current(member, _READY_LAG_S)
-        for each in service.queues.values():
-            each.require_disk()
-        return {"status": "ready"}
-
-    @app.get("/v1/queue", tags=["Operating"])
-    async def queue(request: Request) -> QueueReport:
-        """Depth, oldest wait and share for each model and lane, and the workers."""
-        caller = door.caller(request)
-        return QueueReport(
-            now=member.now(),
-            tenant=caller.tenant,
-            admin=caller.settings.admin,
-            broker_up=member.connected,
-            policy=member.policy.queue.policy,
-            capacity=member.policy.queue.capacity,
-            models=[describe_queue(each, member.now()) for each in service.queues.values()],
-            ignored_priority_headers=service.ignored_priority_headers,
+    @app.get("/admin/jobs", response_model=JobList, tags=tags)
+    async def list_unfinished_jobs(
+        request: Request,
+        tenant: str | None = None,
+        lane: Lane | None = None,
+        status: Literal["queued", "running"] | None = None,
+        after: str | None = None,
+        limit: PageLimit = 20,
+    ) -> Response:
+        """Every tenant's unfinished jobs, oldest first."""
+        auth.require_admin(request)
+        cursor = age(last) if (last := await jobs.cursor(None, after)) else (0.0, "")
+        wanted = (
+            each
+            for each in jobs.unfinished(tenant, lane)
+            if status in (None, each.job.status) and age(each.job) > cursor
         )
+        oldest = heapq.nsmallest(limit + 1, wanted, key=lambda each: age(each.job))
+        page = [reports.job(each).model_dump() for each in oldest[:limit]]
+        return json_response(page_of(page, [each.job.id for each in oldest], limit))
 
-    @app.get("/metrics", response_class=PlainTextResponse, tags=["Operating"])
-    async def get_metrics(request: Request) -> Response:
-        """For Prometheus. Only an admin's key sees the usage of other tenants."""
-        caller = door.caller(request)
-        reports = [describe_queue(each, member.now()) for each in service.queues.values()]
-        replica = metrics.Replica(
-            member.connected,
-            member.policy.queue.capacity,
-            member.lag.seconds,
-            not service.files.is_wrong,
-            door.visits.count,
-        )
-        tenant = None if caller.settings.admin else caller.tenant
-        return Response(
-            service.metrics.exposition(reports, replica, tenant), media_type=metrics.CONTENT_TYPE
-        )
+    @app.post("/admin/jobs/{job_id}/cancel", tags=tags)
+    async def cancel_any_job(request: Request, job_id: str) -> Job:
+        """The job, without its result."""
+        await allow(request)
+        await jobs.cancel(found := await jobs.find(None, job_id), BY_ADMIN)
+        return reports.job(found)
 
-    @app.get("/admin/policy", tags=["Operating"])
-    async def get_policy(request: Request) -> dict[str, Any]:
-        """The policy in force, with keys as hashes and without webhook secrets."""
-        door.require_admin(request)
-        return member.policy.shown()
 
-    @app.put("/admin/policy", openapi_extra=takes(Policy, prioritised=False), tags=["Operating"])
-    async def put_policy(request: Request, allow_removing_keys: bool = False) -> dict[str, Any]:
-        """Replace the whole policy, with JSON or with the TOML of a policy file."""
-        door.require_admin(request)
-        data = await door.body(request)
-        try:
-            policy = _parse(data, request.headers.get("content-type", ""))
-            policy = policy.with_secrets_of(member.policy)
-            if policy.tenants and not any(t.admin and t.keys for t in policy.tenants.values()):
-                raise InvalidPolicy("tenants", "`tenants` has no admin key to undo this with.")
-            if member.policy.tenants and not policy.tenants and not allow_removing_keys:
-                message = "Removing all `tenants` needs ?allow_removing_keys=true."
-                raise InvalidPolicy("tenants", message)
-        except InvalidPolicy as error:
-            raise Refusal(400, "invalid_policy", str(error), param=error.key) from None
-        await member.catch_up_on_control()
-        await member.set_policy(policy)
-        for each in service.queues.values():
-            each.tend()
-        return policy.shown()
-
+def add_dead_letter_routes(
+    app: FastAPI, auth: Auth, control: Control, jobs: Jobs, submitter: Submitter, replies: Replies
+) -> None:
     @app.get("/admin/dead-letters", response_model=JobList, tags=["Operating"])
     async def list_dead_letters(
         request: Request, after: str | None = None, limit: PageLimit = 20
     ) -> Response:
         """Every tenant's jobs that were given up for crashing workers, newest first."""
-        door.require_admin(request)
-        return await job_list(service, Selection(error=DEAD_LETTER), after, limit)
+        auth.require_admin(request)
+        selection = Selection(error=DEAD_LETTER, after=await jobs.cursor(None, after))
+        return await replies.listing(await jobs.page(selection, limit + 1), limit)
 
     @app.post(
         "/admin/dead-letters/{job_id}/retry",
@@ -119,18 +96,10 @@ def add_admin_routes(app: FastAPI, door: Door) -> None:
         request: Request, job_id: str, key: IdempotencyKey = None
     ) -> Response:
         """A new job for the same tenant, whose rate limits it does not touch."""
-        door.require_admin(request)
-        found = await service.find(None, job_id)
+        auth.require_admin(request)
+        found = await jobs.find(None, job_id)
         if not Selection(error=DEAD_LETTER).holds(found.job):
             raise Refusal(404, "job_not_found", "That job is not a dead letter.")
-        webhook = member.policy.tenants.get(found.job.spec.tenant, Tenant()).webhook
+        webhook = control.policy.tenants.get(found.job.spec.tenant, Tenant()).webhook
         owner = Caller(found.job.spec.tenant, Tenant(webhook=webhook), "")
-        return await announce(service, await service.retry(owner, found, key), with_result=False)
-
-
-def _parse(data: bytes, content_type: str) -> Policy:
-    if not data.strip():
-        raise InvalidPolicy(None, "The body is empty.")
-    is_json = "json" in content_type or data.lstrip().startswith(b"{")
-    refuse_variables(settings := parse_json(data) if is_json else read_toml(data))
-    return parse_policy(settings)
+        return await replies.announce(await submitter.retry(owner, found, key), with_result=False)

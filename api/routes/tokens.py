@@ -1,57 +1,70 @@
 """vLLM's routes that turn requests into tokens and back. They run no inference and keep nothing."""
 
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
+from ...protocols.adapter import Adapter
 from ...protocols.generate.bodies import generate_bodies
-from ...schemas.errors import invalid
+from ...protocols.registry import ADAPTERS
+from ...protocols.tokenize import detokenize, tokenize
+from ...schemas.replies import Json
 from ...schemas.requests import DetokenizeRequest, TextRequest, TokenizeRequest
-from ...schemas.wire import Route
-from ...text.tokens import detokenize, tokenize
-from ..http.incoming import REQUEST_TYPES, Door, parse_json, validate
+from ..http.auth import Auth
+from ..http.incoming import Bodies
 from ..http.outgoing import json_response
-from ..jobs.replies import read_submission
+from ..http.turns import RequestThreads
+from ..jobs.catalog import Catalog
+from ..jobs.preparer import Preparer
+from ..jobs.submitter import Submitter
 from ..openapi import takes
 
 
-def add_token_routes(app: FastAPI, door: Door) -> None:
-    service = door.service
-
-    def add_render_route(url: Route) -> None:
-        @app.post(f"{url}/render", openapi_extra=takes(REQUEST_TYPES[url]), tags=["Tokens"])
+def add_render_routes(
+    app: FastAPI,
+    auth: Auth,
+    bodies: Bodies,
+    catalog: Catalog,
+    submitter: Submitter,
+    preparer: Preparer,
+) -> None:
+    def add(adapter: Adapter[Any]) -> None:
+        @app.post(
+            f"{adapter.url}/render", openapi_extra=takes(adapter.request_type), tags=["Tokens"]
+        )
         async def render(request: Request) -> Response:
             """The token ids and settings that generation would use, as a body for generate."""
-            caller, data = door.caller(request), await door.body(request)
-            submission = await read_submission(door, request, url, caller, data)
-            body = submission.body
+            caller, data = auth.caller(request), await bodies.read(request)
+            submission = await submitter.parse(request, caller, adapter, data)
+            adapter.require_stateless(body := submission.body)
             assert isinstance(body, TextRequest)
-            if url is Route.RESPONSES and getattr(body, "previous_response_id", None):
-                message = "Rendering reads no state; give the history in `input`."
-                raise invalid("previous_response_id", f"`previous_response_id` is set. {message}")
-            order = await service.order(submission)
-            bodies = generate_bodies(order.queue.renderer, body, order.rendered, order.priority)
-            return json_response(bodies if url is Route.COMPLETIONS else bodies[0])
+            job = await preparer.prepare(submission)
+            made = generate_bodies(catalog.renderer(job.model), body, job.rendered, job.priority)
+            return json_response(made if adapter.has_many_prompts else made[0])
 
-    for url in (Route.CHAT, Route.COMPLETIONS, Route.RESPONSES):
-        add_render_route(url)
+    for adapter in ADAPTERS.values():
+        if issubclass(adapter.request_type, TextRequest):
+            add(adapter)
+
+
+def add_token_routes(
+    app: FastAPI, auth: Auth, bodies: Bodies, catalog: Catalog, threads: RequestThreads
+) -> None:
+    async def answer(request: Request, kind: type[Any], work: Callable[..., Json]) -> Response:
+        tenant, data = auth.tenant(request), await bodies.read(request)
+        body = await bodies.parse(tenant, data, kind)
+        context = catalog.renderer(model := catalog.resolve(body.model)).context
+        return json_response(
+            await threads.run(tenant, len(data), lambda: work(model, body, context))
+        )
 
     @app.post("/tokenize", openapi_extra=takes(TokenizeRequest, False), tags=["Tokens"])
     async def tokenize_text(request: Request) -> Response:
         """The tokens of a prompt, or of messages in the chat template."""
-        tenant, data = door.caller(request).tenant, await door.body(request)
-        compute = partial(service.compute, tenant, len(data))
-        body = await compute(lambda: validate(TokenizeRequest, parse_json(data)))
-        queue = service.queue_for(body.model)
-        model, context = queue.model, queue.context
-        return json_response(await compute(lambda: tokenize(model, body, context)))
+        return await answer(request, TokenizeRequest, tokenize)
 
     @app.post("/detokenize", openapi_extra=takes(DetokenizeRequest, False), tags=["Tokens"])
     async def detokenize_ids(request: Request) -> Response:
         """The text of tokens, special ones included."""
-        tenant, data = door.caller(request).tenant, await door.body(request)
-        compute = partial(service.compute, tenant, len(data))
-        body = await compute(lambda: validate(DetokenizeRequest, parse_json(data)))
-        queue = service.queue_for(body.model)
-        model, context = queue.model, queue.context
-        return json_response(await compute(lambda: detokenize(model, body, context)))
+        return await answer(request, DetokenizeRequest, detokenize)

@@ -1,1 +1,1 @@
-"""Chat completions."""
+"""Chat completions. Other protocols for conversations translate into this one."""

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ...schemas.errors import invalid
-from ...schemas.requests import ChatRequest
+from .request import ChatRequest
 
 # What the upstream needs in order to build the prompt itself.
 _PASSED_ON = {

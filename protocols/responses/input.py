@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from ...schemas.conversation import MAX_MESSAGES
 from ...schemas.errors import Refusal, invalid, unsupported
 from ...schemas.replies import Json
-from ...schemas.requests import ChatRequest, TextRequest
+from ...schemas.requests import TextRequest
 from ...schemas.sampling import Sampling
+from ..chat.request import ChatRequest
 from .request import (
     ChosenFunction,
     FunctionCallItem,

@@ -8,12 +8,14 @@ from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
+from ...schemas.errors import Refusal
 from ...schemas.jobs import Delta, JobState, Status
 from ...schemas.replies import Json
 from ...schemas.scores import Rows
 from ...text.tool_parser import CallStart
+from ..lazy_json import LazyJson, frame, joined
 from ..logprobs import Logprobs
-from ..output import Piece, Reader, Source
+from ..output import Piece, Reader, Source, token_usage
 
 _JOB, _RESPONSE = "job_", "resp_"
 
@@ -56,9 +58,12 @@ class _Item:
 
 
 class EventWriter:
-    def __init__(self, source: Source) -> None:
+    """As a stream, it sends the events that are numbered above `after`."""
+
+    def __init__(self, source: Source, after: int = -1) -> None:
+        self._after = after
         self._source = source
-        self._settings = source.shape.response or {}
+        self._settings = source.options.response or {}
         self._reader = Reader(source)
         self._logprobs = Logprobs(source)
         self._items: list[_Item] = []
@@ -66,6 +71,18 @@ class EventWriter:
         self._unplaced: list[Rows] = []
         self._count = 0
         self._has_started = False
+
+    def frames(self, index: int, entry: Status | Delta) -> LazyJson:
+        return self._framed(self.events(entry))
+
+    def ending(self, failure: Refusal | None) -> LazyJson:
+        if failure and not self._source.job.ended:
+            return frame(failure.body())
+        return self._framed([self._last_event()])
+
+    def _framed(self, events: list[Json]) -> LazyJson:
+        wanted = (each for each in events if each["sequence_number"] > self._after)
+        return joined(frame(each, f"event: {each['type']}\n") for each in wanted)
 
     def events(self, entry: Status | Delta) -> list[Json]:
         """Takes the journal's entries in order, from the first."""
@@ -80,7 +97,7 @@ class EventWriter:
             return [self._of_whole("in_progress", self.response("in_progress"))]
         return []
 
-    def last_event(self) -> Json:
+    def _last_event(self) -> Json:
         response, error = self.ended_response(), self._source.job.error
         if error and response["status"] == "cancelled":
             return self._numbered("error", code=error.code, message=error.message, param=None)
@@ -204,14 +221,4 @@ def history_after(source: Source) -> list[Json]:
     assert source.ticket is not None
     sampling = replace(source.ticket.sampling, logprobs=None)
     unscored = Source(source.job, source.model, structs.replace(source.ticket, sampling=sampling))
-    return [*source.shape.items, *whole_response(unscored)["output"]]
-
-
-def token_usage(prompt: int, generated: int, cached: int) -> Json:
-    return {
-        "input_tokens": prompt,
-        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-        "output_tokens": generated,
-        "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": prompt + generated,
-    }
+    return [*source.options.items, *whole_response(unscored)["output"]]

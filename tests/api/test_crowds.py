@@ -135,8 +135,8 @@ def test_a_deleted_response_is_not_brought_back_by_its_idempotency_key(api):
 
 
 def test_a_burst_over_the_rate_is_not_rendered(tmp_path, tiny_model_files, monkeypatch):
-    rendered, render = [], Renderer.render
-    monkeypatch.setattr(Renderer, "render", lambda *all: rendered.append(1) or render(*all))
+    rendered, render = [], Renderer.finish
+    monkeypatch.setattr(Renderer, "finish", lambda *all: rendered.append(1) or render(*all))
 
     async def play():
         async with replica(tmp_path, tiny_model_files) as client:
@@ -170,7 +170,7 @@ def test_a_long_replay_gives_the_event_loop_many_turns(tmp_path, tiny_model_file
             author = ((await offer(client)).json()["id"], 1, "w")
             outputs = [wire.Output(*author, 0, at, [5], "x") for at in range(10_000)]
             events = [wire.Started(*author), *outputs, wire.Cancelled(author[0], "")]
-            await client.service.member.publish("tiny", events)
+            await client.events.publish("tiny", events)
             replay, turns = asyncio.create_task(client.get(f"/v1/jobs/{author[0]}/events")), 0
             while not replay.done():
                 turns += await asyncio.sleep(0, 1)

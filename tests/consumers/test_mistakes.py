@@ -13,6 +13,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from msgspec.structs import replace
 
 from devkit.processes import FAIRLANE
+from fairlane.broker.topics import Topics
 from fairlane.core.placement import Placement
 from fairlane.schemas import wire
 from fairlane.schemas.lanes import Lane
@@ -183,20 +184,20 @@ def test_a_duplicate_that_is_void_sheds_no_job(tmp_path, tiny_model_files):
             await first.put("/admin/policy", json={"queue": limits})
             await offer(first, lane="batch")
             newest = (await offer(first, lane="batch")).json()["id"]
-            await second.service.member.catch_up()
+            await second.events.catch_up()
 
             # The second still sees a full queue, while the first has room and needs to shed none.
             second.log.flowing.clear()
             await first.post(f"/v1/jobs/{(await first.get('/v1/jobs')).json()['last_id']}/cancel")
             ours = await offer(first, headers=key, lane="interactive")
-            topic = second.service.member.topics.events(model.name)
+            topic = Topics().events(model.name)
             end = first.log.end(topic)
             theirs = asyncio.create_task(offer(second, headers=key, lane="interactive"))
             await until(lambda: asyncio.to_thread(lambda: first.log.end(topic) > end))
             second.log.flowing.set()
             assert (await theirs).json()["id"] == ours.json()["id"]
             assert (await second.get(f"/v1/jobs/{newest}")).json()["status"] == "queued"
-            assert second.service.queue_for(None).backlog.lane_depth[Lane.BATCH] == 1
+            assert second.queues[model.name].backlog.lane_depth[Lane.BATCH] == 1
 
     asyncio.run(play())
 

@@ -6,8 +6,8 @@ from fairlane.consumers.attempt import Attempt
 from fairlane.core.dispatch.room import Holding
 from fairlane.core.fold import fold
 from fairlane.engine.interface import Limits, Token
-from fairlane.protocols.choices import reply
 from fairlane.protocols.output import Source
+from fairlane.protocols.registry import ADAPTERS
 from fairlane.schemas import wire
 from fairlane.schemas.flows import Standing
 from fairlane.schemas.sampling import Sampling
@@ -39,7 +39,7 @@ def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, s
                 )
             for event in run.drain(1):
                 assert fold(job, event, 1)
-        return reply(Source(job, model))
+        return ADAPTERS[job.spec.url].reply(Source(job, model))
 
     whole = played(len(tokens))
     assert whole["choices"][0]["text"] == (TEXT.partition(stop[0])[0] if stop else TEXT)

@@ -4,7 +4,6 @@ from datetime import UTC, datetime
 
 import pytest
 
-from fairlane.api.http.auth import Caller
 from fairlane.api.jobs.rate_limits import RateLimits
 from fairlane.core.admission import Admission
 from fairlane.core.backlog import Backlog
@@ -13,7 +12,14 @@ from fairlane.schemas import wire
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.flows import ShareRules
 from fairlane.schemas.lanes import USUAL_PRIORITY, Lane
-from fairlane.schemas.policy import InvalidPolicy, Tenant, hash_key, parse_policy, parse_policy_file
+from fairlane.schemas.policy import (
+    Caller,
+    InvalidPolicy,
+    Tenant,
+    hash_key,
+    parse_policy,
+    parse_policy_file,
+)
 
 from ..builders import queued
 

@@ -25,8 +25,8 @@ LAYERS = [
     ["core"],
     ["broker", "store", "text", "telemetry"],
     ["engine", "protocols"],
-    ["batches"],
     ["api", "consumers"],
+    ["batches"],
     ["bench", "table_runner"],
     ["cli"],
 ]

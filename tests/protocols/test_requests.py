@@ -6,20 +6,20 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from fairlane.api.http.incoming import validate
+from fairlane.protocols.chat.request import ChatRequest
+from fairlane.protocols.completions.adapter import CompletionRequest
+from fairlane.protocols.generate.adapter import GenerateRequest
 from fairlane.protocols.generate.bodies import generate_bodies
 from fairlane.protocols.rendering import Renderer
 from fairlane.protocols.responses.request import ResponsesRequest
 from fairlane.protocols.settings import Caps
+from fairlane.protocols.tokenize import tokenize
 from fairlane.schemas.errors import Refusal
-from fairlane.schemas.requests import (
-    ChatRequest,
-    CompletionRequest,
-    GenerateRequest,
-    TokenizeRequest,
-)
+from fairlane.schemas.requests import TokenizeRequest
+from fairlane.schemas.validation import validate
 from fairlane.text.spelling import Spelling
-from fairlane.text.tokens import tokenize
+
+from ..builders import render
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 TEXT, INPUT = {"prompt": "Hi"}, {"input": "Hi"}
@@ -124,19 +124,19 @@ REFUSED = [
 @pytest.mark.parametrize(("body", "field", "words"), REFUSED, ids=[each[1] for each in REFUSED])
 def test_a_refusal_names_the_field_and_the_cause(renderer, body, field, words):
     with pytest.raises(Refusal) as caught:
-        renderer.render(parse(body))
+        render(renderer, parse(body))
     assert (caught.value.status, caught.value.param) == (400, field)
     assert words in caught.value.message
 
 
 def test_logprobs_face_the_operators_cap_and_shrink_an_unstated_limit(renderer):
     everything = parse(CHAT | {"logprobs": True, "top_logprobs": -1})
-    assert renderer.render(everything).sampling.max_tokens == 5_000_000 // 49153
+    assert render(renderer, everything).sampling.max_tokens == 5_000_000 // 49153
     capped = dataclasses.replace(renderer, caps=Caps(max_logprobs=20))
     with pytest.raises(Refusal, match=r"prompt logprobs of 49152, .* max allowed: 20 \(param"):
-        capped.render(parse(TEXT | {"prompt_logprobs": -1}))
-    assert capped.render(parse(TEXT | {"prompt_logprobs": 0, "stream": True})).is_shaped
-    assert not capped.render(parse(TEXT | {"logprobs": False, "user": "u"})).is_shaped
+        render(capped, parse(TEXT | {"prompt_logprobs": -1}))
+    assert render(capped, parse(TEXT | {"prompt_logprobs": 0, "stream": True})).needs_ticket
+    assert not render(capped, parse(TEXT | {"logprobs": False, "user": "u"})).needs_ticket
 
 
 def test_a_prompt_is_truncated_from_its_start(renderer):
@@ -144,11 +144,11 @@ def test_a_prompt_is_truncated_from_its_start(renderer):
     ids = renderer.model.tokenizer.encode(text[-9000:]).ids
 
     def kept(**body):
-        return renderer.render(parse({"prompt": text} | body)).prompts[0]
+        return render(renderer, parse({"prompt": text} | body)).prompts[0]
 
     assert kept(truncate_prompt_tokens=7) == kept(prompt=ids, truncate_prompt_tokens=7) == ids[-7:]
     assert kept(truncate_prompt_tokens=-1, max_tokens=100) == ids[-900:]
-    assert len(renderer.render(parse({"input": text, "truncation": "auto"})).prompts[0]) == 875
+    assert len(render(renderer, parse({"input": text, "truncation": "auto"})).prompts[0]) == 875
 
 
 def test_a_final_message_is_continued_as_in_transformers(renderer, tiny):
@@ -157,7 +157,7 @@ def test_a_final_message_is_continued_as_in_transformers(renderer, tiny):
         messages, continue_final_message=True, return_dict=False
     )
     body = {"messages": messages, "continue_final_message": True}
-    assert renderer.render(parse(body)).prompts == [expected]
+    assert render(renderer, parse(body)).prompts == [expected]
     assert tokenize(renderer.model, validate(TokenizeRequest, body), 1000)["tokens"] == expected
 
 
@@ -166,11 +166,11 @@ def test_the_models_defaults_are_applied_once_on_the_way_to_generate(renderer, b
     defaults = {"temperature": 0.6, "top_k": 20, "max_new_tokens": 9}
     renderer = Renderer(dataclasses.replace(renderer.model, defaults=defaults), 1000)
     request = parse(CHAT | body | {"seed": 1, "logprobs": True, "top_logprobs": -1})
-    direct = renderer.render(request)
+    direct = render(renderer, request)
     assert (direct.sampling.temperature, direct.sampling.max_tokens) == (1 if body else 0.6, 9)
     (generate,) = generate_bodies(renderer, request, direct, 0)
     assert generate["sampling_params"]["logprobs"] == -1
-    assert renderer.render(parse(generate)).sampling == direct.sampling
+    assert render(renderer, parse(generate)).sampling == direct.sampling
 
 
 def test_tokens_spell_their_bytes(tiny_model_files):

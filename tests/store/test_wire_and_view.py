@@ -85,7 +85,7 @@ def test_a_reopened_view_goes_on_where_it_stopped(tmp_path):
     jobs = [view.get("ended"), view.get("live")]
     view.close()
     view, restored = JobView(tmp_path, "view", keep_results=True), []
-    view.listener = lambda job, event: restored.append(job.id)
+    view.listeners.append(lambda job, event: restored.append(job.id))
     assert view.resume("topic", 0, 9) == 4
     assert [view.get("ended"), view.get("live")] == jobs
     assert restored == ["live"]

@@ -4,16 +4,19 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from fairlane.api.http.incoming import validate
 from fairlane.cli.settings import DEFAULT_MODEL
+from fairlane.protocols.chat.request import ChatRequest
+from fairlane.protocols.completions.adapter import CompletionRequest
 from fairlane.protocols.rendering import Renderer
 from fairlane.schemas.errors import Refusal
-from fairlane.schemas.requests import ChatRequest, CompletionRequest
 from fairlane.schemas.sampling import Sampling
+from fairlane.schemas.validation import validate
 from fairlane.text.detokenizer import TextStream
 from fairlane.text.hub import locate
 from fairlane.text.model import load_model
 from fairlane.text.template import ChatTemplate
+
+from ..builders import render
 
 TEXTS = [
     "Hello",
@@ -42,7 +45,7 @@ def reference(folder):
 
 def rendered(model, context=8192, **body):
     kind = ChatRequest if "messages" in body else CompletionRequest
-    return Renderer(model, context).render(validate(kind, body))
+    return render(Renderer(model, context), validate(kind, body))
 
 
 @pytest.mark.parametrize("text", TEXTS)

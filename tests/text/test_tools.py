@@ -9,15 +9,17 @@ import pytest
 import transformers
 from tokenizers import Tokenizer
 
-from fairlane.api.http.incoming import validate
+from fairlane.protocols.chat.request import ChatRequest
 from fairlane.protocols.rendering import Renderer
 from fairlane.schemas.errors import Refusal
-from fairlane.schemas.requests import ChatRequest
+from fairlane.schemas.validation import validate
 from fairlane.schemas.wire import ToolUse
 from fairlane.text.grammar_compiler import Compiler
 from fairlane.text.model import load_model
 from fairlane.text.template import ChatTemplate
 from fairlane.text.tool_parser import CallArguments, CallStart, ToolParser
+
+from ..builders import render
 
 ARGS = '{"city": "a}\\"{ </tool_call>", "n": {"k": [1]}}'
 F, G = f'{{"name": "f", "arguments": {ARGS}}}', '{"name": "g", "arguments": {}}'
@@ -107,8 +109,8 @@ SHOW = "{{ tools | tojson }}{% for m in messages %}{{ m | tojson }}{% endfor %}"
 
 
 def rendered(model, **body):
-    return Renderer(model, 8192).render(
-        validate(ChatRequest, {"messages": HI, "tools": TOOLS} | body)
+    return render(
+        Renderer(model, 8192), validate(ChatRequest, {"messages": HI, "tools": TOOLS} | body)
     )
 
 
@@ -144,7 +146,7 @@ def test_each_formats_grammar_admits_just_what_its_parser_reads(marked, hint, st
         return matcher.consume_tokens(model.tokenizer.encode(text).ids) and matcher.is_accepting()
 
     free = rendered(model)
-    assert (free.shape.tools.format, free.sampling.grammar) == (style, None)
+    assert (free.options.tools.format, free.sampling.grammar) == (style, None)
     assert free.sampling.skip_special_tokens == (not style.startswith("mistral"))
     assert parsed(style, [calls]) == ("", [("f", '{"city": "Oslo"}'), ("g", "{}")])
 
@@ -163,7 +165,7 @@ def test_a_format_that_is_not_known_needs_a_forced_call(tiny_model_files):
     model = dataclasses.replace(tiny_model_files, template=ChatTemplate(SHOW, {}))
     with pytest.raises(Refusal, match="`tool_choice` must be `required`"):
         rendered(model)
-    assert rendered(model, tool_choice="required").shape.tools.format == "bare_json"
+    assert rendered(model, tool_choice="required").options.tools.format == "bare_json"
 
 
 def history(arguments):

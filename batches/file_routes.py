@@ -1,28 +1,27 @@
 """The Files API, which holds the input and the results of batches."""
 
-import asyncio
 import itertools
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
-from typing import IO, Annotated, Any, Literal, TypeVar
+from collections.abc import AsyncGenerator, Iterator
+from typing import IO, Annotated, Any, Literal
 
 from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from ...batches.input import lines_of
-from ...schemas.batches import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
-from ...schemas.errors import Refusal, invalid
-from ...store.files import WrongStore, chunks_of
-from ...store.text_files import UnreadableText
-from ...store.uploads import Upload, file_id
-from ..http.incoming import Door, open_request
-from ..http.outgoing import json_response, list_response
-from ..jobs.preparer import Service
-from ..store_errors import store_refusal
-
-_Result = TypeVar("_Result")
+from ..api.http.auth import Auth
+from ..api.http.open_requests import open_request
+from ..api.http.outgoing import json_response
+from ..api.http.turns import RequestThreads
+from ..api.store_errors import in_store, require_store
+from ..schemas.batches import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
+from ..schemas.errors import Refusal, invalid
+from ..schemas.replies import page_of
+from ..store.files import FileStore, chunks_of
+from ..store.text_files import UnreadableText
+from ..store.uploads import Upload, Uploads, file_id
+from .input import lines_of
 
 # Room for the form around the file.
 _FORM_BYTES = 64 * 1024
@@ -50,20 +49,8 @@ class _FormParser(MultiPartParser):
     spool_max_size = 64 * 1024
 
 
-async def in_store(work: Callable[[], _Result]) -> _Result:
-    try:
-        return await asyncio.to_thread(work)
-    except OSError as error:
-        raise store_refusal(error, "Files cannot be read or written") from None
-
-
-def require_store(service: Service) -> None:
-    if service.files.is_wrong:
-        raise store_refusal(WrongStore(), "Files cannot be read or written")
-
-
-async def find_file(service: Service, tenant: str, id: str, param: str | None = None) -> Upload:
-    if upload := await in_store(lambda: service.uploads.get(tenant, id)):
+async def find_file(files: FileStore, tenant: str, id: str, param: str | None = None) -> Upload:
+    if upload := await in_store(lambda: Uploads(files).get(tenant, id)):
         return upload
     raise Refusal(404, "file_not_found", "There is no such file.", param=param)
 
@@ -74,21 +61,21 @@ def download(chunks: Iterator[bytes] | AsyncGenerator[bytes], size: int | None =
     return StreamingResponse(chunks, headers=headers, media_type="application/octet-stream")
 
 
-async def download_file(service: Service, tenant: str, id: str) -> Response:
-    upload = await find_file(service, tenant, id)
-    return download(service.files.chunks(service.uploads.content(tenant, id)), upload.bytes)
+async def download_file(files: FileStore, tenant: str, id: str) -> Response:
+    upload = await find_file(files, tenant, id)
+    return download(files.chunks(Uploads.content(tenant, id)), upload.bytes)
 
 
-def add_file_routes(app: FastAPI, door: Door) -> None:
-    service, uploads = door.service, door.service.uploads
+def add_file_routes(app: FastAPI, auth: Auth, files: FileStore, threads: RequestThreads) -> None:
+    uploads = Uploads(files)
     tags: list[Any] = ["Batches"]
     body = {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}
 
     @app.post("/v1/files", openapi_extra={"requestBody": body}, tags=tags)
     async def upload_file(request: Request) -> Response:
         """Store a file of requests for a batch."""
-        caller = door.caller(request)
-        require_store(service)
+        caller = auth.caller(request)
+        require_store(files)
         form = await _form(request)
         try:
             file, life_s = form.get("file"), _life_s(form)
@@ -102,7 +89,7 @@ def add_file_routes(app: FastAPI, door: Door) -> None:
             if await in_store(lambda: uploads.stored_bytes(caller.tenant)) + size > room:
                 message = f"This tenant's files may take {room} bytes in all. Delete some."
                 raise Refusal(413, "storage_full", message, param="file")
-            if await service.compute(caller.tenant, size, lambda: _has_too_many_lines(file.file)):
+            if await threads.run(caller.tenant, size, lambda: _has_too_many_lines(file.file)):
                 raise _too_large(f"The file has more than the limit of {MAX_ROWS} requests.")
             named = ((file.filename or "input.jsonl")[:255], "batch", life_s)
             content = (caller.tenant, file_id(time.time()), chunks_of(file.file))
@@ -118,7 +105,7 @@ def add_file_routes(app: FastAPI, door: Door) -> None:
         limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
-        tenant = door.caller(request).tenant
+        tenant = auth.tenant(request)
 
         def read() -> list[Upload]:
             found = uploads.after(tenant, after, order == "desc")
@@ -126,21 +113,21 @@ def add_file_routes(app: FastAPI, door: Door) -> None:
             return list(itertools.islice(wanted, limit + 1))
 
         page = await in_store(read)
-        return list_response(page[:limit], [each.id for each in page[:limit]], len(page) > limit)
+        return json_response(page_of(page, [each.id for each in page], limit))
 
     @app.get("/v1/files/{file_id}", tags=tags)
     async def get_file(request: Request, file_id: str) -> Response:
-        return json_response(await find_file(service, door.caller(request).tenant, file_id))
+        return json_response(await find_file(files, auth.tenant(request), file_id))
 
     @app.get("/v1/files/{file_id}/content", tags=tags)
     async def get_file_content(request: Request, file_id: str) -> Response:
-        return await download_file(service, door.caller(request).tenant, file_id)
+        return await download_file(files, auth.tenant(request), file_id)
 
     @app.delete("/v1/files/{file_id}", tags=tags)
     async def delete_file(request: Request, file_id: str) -> dict[str, Any]:
         """A batch that is past validating has its own copy, and goes on."""
-        tenant = door.caller(request).tenant
-        await find_file(service, tenant, file_id)
+        tenant = auth.tenant(request)
+        await find_file(files, tenant, file_id)
         await in_store(lambda: uploads.delete(tenant, file_id))
         return {"id": file_id, "object": "file", "deleted": True}
 

@@ -1,0 +1,34 @@
+"""The models that this replica serves, and what the live workers allow of each."""
+
+from collections.abc import Iterable
+
+from ...core.roster import Roster
+from ...protocols.rendering import Renderer
+from ...protocols.settings import Caps
+from ...schemas.errors import Refusal, invalid
+from ...text.model import Model
+
+
+class Catalog:
+    def __init__(self, models: Iterable[Model], roster: Roster, caps: Caps) -> None:
+        self.models = {model.name: model for model in models}
+        self._roster = roster
+        self._caps = caps
+
+    def resolve(self, name: str | None) -> Model:
+        if name is None and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        if name in self.models:
+            return self.models[name]
+        served = f"Models served: {', '.join(self.models)}."
+        if name is None:
+            raise invalid("model", f"`model` is required. {served}")
+        message = f"The model `{name[:200]}` does not exist. {served}"
+        raise Refusal(404, "model_not_found", message, param="model")
+
+    def renderer(self, model: Model) -> Renderer:
+        workers, limit = self._roster.workers(model.name).values(), model.max_model_len
+        # Workers may run with less than the model allows. What none could run is refused.
+        context = min(limit, max((each.max_model_len for each in workers), default=limit))
+        images = self._caps.upstream or any(each.upstream for each in workers)
+        return Renderer(model, context, self._caps, images)

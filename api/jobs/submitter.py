@@ -1,0 +1,135 @@
+"""From an HTTP request to an accepted job, at most once for each Idempotency-Key."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+from fastapi import Request
+
+from ...broker.status import LogStatus
+from ...protocols.adapter import Adapter
+from ...protocols.registry import ADAPTERS
+from ...schemas.errors import Refusal
+from ...schemas.policy import Caller
+from ...schemas.requests import JobRequest
+from ...schemas.validation import parse_json, validate
+from ..http.incoming import Bodies, request_id
+from ..http.open_requests import open_request
+from ..http.priority import PriorityHeader
+from ..http.turns import SMALL_BODY_BYTES, RequestThreads
+from .idempotency import Idempotency
+from .intake import Intake
+from .lookup import Found, Jobs
+from .preparer import PreparedJob, Preparer, Submission, Submitted, prepare_retry
+from .results import Results
+
+
+class Submitter:
+    def __init__(
+        self,
+        *,
+        bodies: Bodies,
+        priority: PriorityHeader,
+        threads: RequestThreads,
+        preparer: Preparer,
+        intake: Intake,
+        jobs: Jobs,
+        results: Results,
+        status: LogStatus,
+    ) -> None:
+        self._bodies = bodies
+        self._priority = priority
+        self._threads = threads
+        self._preparer = preparer
+        self._intake = intake
+        self._jobs = jobs
+        self._results = results
+        self._status = status
+        self._submitting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def parse(
+        self, request: Request, caller: Caller, adapter: Adapter[Any], data: bytes
+    ) -> Submission:
+        body = await self._bodies.parse(caller.tenant, data, adapter.request_type)
+        body.request_id = request_id(request) or body.request_id
+        priority, traceparent = self._priority.read(request), request.headers.get("traceparent")
+        return Submission(caller, adapter, body, len(data), priority, traceparent=traceparent)
+
+    async def submit(
+        self, request: Request, caller: Caller, adapter: Adapter[Any], key: str | None
+    ) -> Submitted:
+        """For a protocol's own route. `key` counts only if the client does not wait."""
+        submission = await self.parse(
+            request, caller, adapter, await self._read(request, caller, key)
+        )
+        body, once = submission.body, None
+        if key and not submission.client_waits:
+            fields = {"mode": "json", "exclude_unset": True, "exclude": {"request_id"}}
+            once = await self._threads.run(
+                caller.tenant,
+                submission.body_bytes,
+                lambda: Idempotency.of(key, body.model_dump(**fields)),
+            )
+        found = await self._submit(submission, once)
+        open_request(request).release()
+        return Submitted(found, body.request_id, bool(body.stream), body.stream_options)
+
+    async def submit_job(self, request: Request, caller: Caller, key: str | None) -> Found:
+        """For /v1/jobs."""
+        data = await self._read(request, caller, key)
+        priority, traceparent = self._priority.read(request), request.headers.get("traceparent")
+
+        def parse() -> tuple[Submission, Idempotency | None]:
+            job = validate(JobRequest, raw := parse_json(data))
+            adapter = ADAPTERS[job.url]
+            body = validate(adapter.request_type, job.body, "body")
+            submission = Submission(caller, adapter, body, len(data), priority, job, traceparent)
+            return submission, Idempotency.of(key, raw) if key else None
+
+        return await self._submit(*await self._threads.run(caller.tenant, len(data), parse))
+
+    async def retry(self, caller: Caller, found: Found, key: str | None) -> Found:
+        async def prepare() -> PreparedJob:
+            if not found.job.ended:
+                raise Refusal(409, "job_not_ended", "Only a job that has ended can be retried.")
+            self._status.require_connection()
+            if found.job.spec.fingerprint.tokenizer != found.model.fingerprint.tokenizer:
+                message = "The model's tokenizer has changed since the job was submitted."
+                raise Refusal(409, "bad_ticket", message)
+            return prepare_retry(caller, found, await self._results.ticket(found))
+
+        return await self._once(caller, Idempotency(key, found.job.id) if key else None, prepare)
+
+    async def _read(self, request: Request, caller: Caller, key: str | None) -> bytes:
+        """A caller that is over its rate is refused before a large body is read."""
+        if int(request.headers.get("content-length", 2**53)) > SMALL_BODY_BYTES and not (
+            key and await self._jobs.lookup(Idempotency.id_for("job", caller.tenant, key))
+        ):
+            self._intake.precheck(caller)
+        return await self._bodies.read(request)
+
+    async def _submit(self, submission: Submission, once: Idempotency | None) -> Found:
+        check = partial(self._intake.precheck, submission.caller)
+        return await self._once(
+            submission.caller, once, lambda: self._preparer.prepare(submission, check)
+        )
+
+    async def _once(
+        self,
+        caller: Caller,
+        once: Idempotency | None,
+        prepare: Callable[[], Awaitable[PreparedJob]],
+    ) -> Found:
+        job_id = Idempotency.id_for("job", caller.tenant, once and once.key)
+        if once is None:
+            return await self._intake.accept(await prepare(), job_id, None)
+        async with self._submitting.setdefault(job_id, asyncio.Lock()):
+            found = await self._jobs.lookup(job_id)
+            found = found or await self._intake.accept(await prepare(), job_id, once.digest)
+        once.require_same(found.job.spec.request_digest)
+        if found.job.deleted_at:
+            message = "What was made with this Idempotency-Key has been deleted."
+            raise Refusal(404, "job_not_found", message, param="Idempotency-Key")
+        return found

@@ -1,0 +1,65 @@
+"""Routes for probes, Prometheus and the queue's report."""
+
+from collections.abc import Callable, Collection
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+
+from ...broker.status import LogStatus
+from ...schemas.replies import QueueReport
+from ...store.view import JobView
+from ...telemetry.metrics import CONTENT_TYPE, Metrics, ReplicaState
+from ..http.auth import Auth
+from ..jobs.reports import Reports
+
+# A replica that is further behind the log than this is better sent no requests.
+_READY_LAG_S = 2.0
+
+
+def add_probe_routes(
+    app: FastAPI, auth: Auth, status: LogStatus, views: Collection[JobView]
+) -> None:
+    @app.get("/health", tags=["Operating"])
+    async def health() -> dict[str, str]:
+        """The process lives."""
+        return {"status": "ok"}
+
+    @app.get("/ready", tags=["Operating"])
+    async def ready() -> dict[str, str]:
+        """Jobs can be accepted. A worker need not be up."""
+        auth.require_ready()
+        status.require_current(_READY_LAG_S)
+        for view in views:
+            view.require_disk()
+        return {"status": "ready"}
+
+
+def add_report_routes(
+    app: FastAPI,
+    auth: Auth,
+    reports: Reports,
+    metrics: Metrics,
+    replica: Callable[[], ReplicaState],
+) -> None:
+    @app.get("/v1/queue", tags=["Operating"])
+    async def queue(request: Request) -> QueueReport:
+        """Depth, oldest wait and share for each model and lane, and the workers."""
+        caller, state = auth.caller(request), replica()
+        return QueueReport(
+            now=state.now,
+            tenant=caller.tenant,
+            admin=caller.settings.admin,
+            broker_up=state.is_connected,
+            policy=state.limits.policy,
+            capacity=state.limits.capacity,
+            models=reports.queues(),
+            ignored_priority_headers=state.ignored_priority_headers,
+        )
+
+    @app.get("/metrics", response_class=PlainTextResponse, tags=["Operating"])
+    async def get_metrics(request: Request) -> Response:
+        """For Prometheus. Only an admin's key sees the usage of other tenants."""
+        caller = auth.caller(request)
+        tenant = None if caller.settings.admin else caller.tenant
+        text = metrics.exposition(reports.queues(), replica(), tenant)
+        return Response(text, media_type=CONTENT_TYPE)

@@ -1,0 +1,161 @@
+"""The Batch API."""
+
+import asyncio
+import io
+import itertools
+import json
+from collections.abc import AsyncGenerator, Collection, Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+from fastapi import FastAPI, Request, Response
+from msgspec.structs import replace
+
+from ..api.http.auth import Auth
+from ..api.http.incoming import Bodies, IdempotencyKey
+from ..api.http.outgoing import json_response, written
+from ..api.jobs.idempotency import Idempotency
+from ..api.openapi import takes
+from ..api.store_errors import in_store, require_store
+from ..protocols.adapter import PageLimit
+from ..schemas import wire
+from ..schemas.batches import MAX_FILE_LIFE_S, BatchState
+from ..schemas.errors import Refusal, invalid
+from ..schemas.replies import page_of
+from ..schemas.requests import BatchRequest
+from ..store.files import FileStore
+from ..store.uploads import Upload, Uploads
+from .file_routes import download, download_file, find_file
+from .files import BatchFiles, published_file_id
+from .registry import Batches
+from .rows import BatchRows
+
+# The model is looked for in this much of the file.
+_SNIFF_BYTES = 1024 * 1024
+
+
+def add_batch_routes(
+    app: FastAPI,
+    auth: Auth,
+    bodies: Bodies,
+    batches: Batches,
+    rows: Mapping[str, BatchRows],
+    files: FileStore,
+) -> None:
+    tags: list[Any] = ["Batches"]
+    public = batches.describe
+
+    @app.post("/v1/batches", openapi_extra=takes(BatchRequest, False), tags=tags)
+    async def create_batch(request: Request, key: IdempotencyKey = None) -> Response:
+        """Run a file of requests in the batch lane."""
+        caller, data = auth.caller(request), await bodies.read(request)
+        body = await bodies.parse(caller.tenant, data, BatchRequest)
+        once = Idempotency.of(key, body.model_dump()) if key else None
+        if found := batches.repeated(caller, once):
+            return json_response(public(found))
+        upload = await find_file(files, caller.tenant, body.input_file_id, "input_file_id")
+        if upload.purpose != "batch":
+            raise invalid("input_file_id", "`input_file_id` names a file of results, not requests.")
+        spec = wire.BatchCreated(
+            id="",
+            tenant=caller.tenant,
+            url=body.endpoint,
+            input_file_id=upload.id,
+            window=body.completion_window,
+            window_s=body.window_s,
+            output_life_s=body.output_expires_after.seconds
+            if body.output_expires_after
+            else MAX_FILE_LIFE_S,
+            sent_at=0,
+            metadata=body.metadata,
+        )
+        model = await _model_for(files, rows, caller.tenant, upload)
+        return json_response(public(await batches.create(caller, model, spec, once)))
+
+    @app.get("/v1/batches", tags=tags)
+    async def list_batches(
+        request: Request, after: str | None = None, limit: PageLimit = 20
+    ) -> Response:
+        """The caller's batches, newest first."""
+        found = await batches.page(auth.tenant(request), after, limit + 1)
+        return json_response(
+            page_of(list(map(public, found)), [each.batch.id for each in found], limit)
+        )
+
+    @app.get("/v1/batches/{batch_id}", tags=tags)
+    async def get_batch(request: Request, batch_id: str) -> Response:
+        """The batch, with the tokens used so far and an estimate of the time left."""
+        return json_response(public(await batches.find(auth.tenant(request), batch_id)))
+
+    @app.post("/v1/batches/{batch_id}/cancel", tags=tags)
+    async def cancel_batch(request: Request, batch_id: str) -> Response:
+        """BatchRows that have finished are kept. Safe to repeat."""
+        await batches.cancel(found := await batches.find(auth.tenant(request), batch_id))
+        return json_response(public(found))
+
+    @app.post("/v1/batches/{batch_id}/retry", tags=tags)
+    async def retry_batch(request: Request, batch_id: str, key: IdempotencyKey = None) -> Response:
+        """A new batch of only the rows that are in this one's error file."""
+        caller = auth.caller(request)
+        model, batch = await batches.find(caller.tenant, batch_id)
+        once = Idempotency(key, batch.id) if key else None
+        if found := batches.repeated(caller, once):
+            return json_response(public(found))
+        if not batch.ended:
+            raise Refusal(409, "batch_not_ended", "Only a batch that has ended can be retried.")
+        if not (errors := published_file_id(batch, "errors")):
+            raise invalid("batch_id", "The batch has no error file, so there are no rows to retry.")
+        await find_file(files, caller.tenant, batch.spec.input_file_id, "input_file_id")
+        await find_file(files, caller.tenant, errors, "error_file_id")
+        spec = replace(batch.spec, retry_of=batch.id, only_file_id=errors)
+        return json_response(public(await batches.create(caller, model, spec, once)))
+
+    @app.get("/v1/batches/{batch_id}/{kind}", tags=tags)
+    async def get_results(
+        request: Request, batch_id: str, kind: Literal["output", "errors"]
+    ) -> Response:
+        """The lines of the output file or of the error file, so far."""
+        tenant = auth.tenant(request)
+        model, batch = await batches.find(tenant, batch_id)
+        require_store(files)
+        if not batch.ended:
+            return download(_so_far(files, rows[model], batch, kind))
+        if not (id := published_file_id(batch, kind)):
+            return download(iter(()), 0)
+        return await download_file(files, tenant, id)
+
+
+async def _model_for(files: FileStore, served: Collection[str], tenant: str, upload: Upload) -> str:
+    """The first model in the file that is served. BatchRows that name another fail alone."""
+
+    def sniff() -> str | None:
+        name = Uploads.content(tenant, upload.id)
+        start = files.read(name, 0, min(upload.bytes, _SNIFF_BYTES))
+        text = start.decode(json.detect_encoding(start), "replace")
+        for line in itertools.islice(io.StringIO(text, newline=None), 1000):
+            with suppress(ValueError, LookupError, TypeError, RecursionError):
+                if (model := json.loads(line)["body"]["model"]) in served:
+                    return model
+        return None
+
+    if len(served) == 1 or not upload.bytes:
+        return next(iter(served))
+    if model := await in_store(sniff):
+        return model
+    names = ", ".join(served)
+    raise invalid("input_file_id", f"No `model` in the file's first lines is one of {names}.")
+
+
+async def _so_far(
+    files: FileStore, rows: BatchRows, batch: BatchState, kind: str
+) -> AsyncGenerator[bytes]:
+    segments, sent = list(batch.segments), dict(batch.uncollected)
+    # The feeder moves on meanwhile, so this reads from a copy.
+    then = replace(batch, uncollected=sent)
+    chunks = BatchFiles(files, then).collected(segments, kind)
+    while chunk := await asyncio.to_thread(next, chunks, b""):
+        yield chunk
+    for position in sent:
+        if rows.succeeded(then, position) == (kind == "output"):
+            async for data in written(await rows.line(then, position)):
+                yield data

@@ -1,0 +1,78 @@
+"""The `control` topic: the policy in force, paused lanes, and other values that all share."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+from pydantic import ValidationError
+
+from ..schemas import wire
+from ..schemas.errors import FatalError
+from ..schemas.lanes import Lane
+from ..schemas.policy import Policy
+from .client import LogClient
+from .log import Extent, Record
+
+POLICY_KEY = b"policy"
+_PAUSE_KEYS = {f"pause.{lane}".encode(): lane for lane in Lane}
+
+# The policy's record remembers this many files, and as many revoked keys.
+_POLICY_HISTORY = 1000
+
+
+class Control:
+    def __init__(self, client: LogClient) -> None:
+        self.policy = Policy()
+        self.policy_record: wire.PolicyRecord | None = None
+        self.paused: frozenset[Lane] = frozenset()
+        # Under any other key, and who is told of each.
+        self.values: dict[bytes, bytes] = {}
+        self.listener: Callable[[bytes, bytes], None] = lambda key, value: None
+        self._client = client
+        self._topic = client.topics.control
+        client.subscribers[self._topic] = self
+
+    async def start(self, extent: Extent) -> int:
+        return extent.start
+
+    def take(self, record: Record) -> None:
+        if record.key == POLICY_KEY:
+            self._take_policy(record.value)
+        elif lane := _PAUSE_KEYS.get(record.key or b""):
+            is_paused = wire.decode(record.value, wire.Pause).paused
+            self.paused = self.paused | {lane} if is_paused else self.paused - {lane}
+        elif record.key:
+            self.values[record.key] = record.value
+            self.listener(record.key, record.value)
+
+    async def catch_up(self) -> None:
+        await self._client.catch_up(self._topic)
+
+    async def set(self, key: bytes, value: bytes) -> None:
+        position = await self._client.append(self._topic, value, key)
+        await self._client.read_up_to(self._topic, position.offset + 1)
+
+    async def set_policy(self, policy: Policy, file: tuple[str, Policy] | None = None) -> None:
+        """`file` has the digest and the settings of the file whose edit this is, if it is one."""
+        record = self.policy_record or wire.PolicyRecord(wire.VERSION, {})
+        if file:
+            files = (*record.files, file[0])[-_POLICY_HISTORY:]
+            record = replace(record, files=files, file=file[1].as_json(only_stated=True))
+        else:
+            removed = (*record.revoked, *self.policy.tenant_by_key_hash)
+            revoked = tuple(key for key in removed if key not in policy.tenant_by_key_hash)
+            record = replace(record, revoked=revoked[-_POLICY_HISTORY:])
+        record = replace(record, policy=policy.as_json(only_stated=True))
+        await self.set(POLICY_KEY, wire.encode(record))
+
+    async def set_paused(self, lane: Lane, paused: bool) -> None:
+        key = next(key for key, each in _PAUSE_KEYS.items() if each is lane)
+        await self.set(key, wire.encode(wire.Pause(wire.VERSION, paused)))
+
+    def _take_policy(self, value: bytes) -> None:
+        try:
+            record = wire.decode(value, wire.PolicyRecord)
+            self.policy = Policy.model_validate(record.policy, extra="ignore")
+        except (wire.Undecodable, ValidationError):
+            # Going on under an older policy could honour a key that has been revoked.
+            raise FatalError("the policy in the log is one that this release cannot read") from None
+        self.policy_record = record

@@ -1,0 +1,198 @@
+"""Wires an API replica: its parts, its routes and its background work."""
+
+import asyncio
+from functools import partial
+
+from ..api.app import create_app
+from ..api.http.auth import Auth
+from ..api.http.incoming import Bodies
+from ..api.http.open_requests import OpenRequests, RequestLimits
+from ..api.http.priority import PriorityHeader
+from ..api.http.turns import LoopTurns, RequestThreads, Threads
+from ..api.jobs.catalog import Catalog
+from ..api.jobs.intake import Intake
+from ..api.jobs.lookup import Jobs
+from ..api.jobs.preparer import Preparer
+from ..api.jobs.replies import Replies
+from ..api.jobs.reports import Reports
+from ..api.jobs.results import Results
+from ..api.jobs.stored import Stored
+from ..api.jobs.submitter import Submitter
+from ..api.jobs.sweeper import Sweeper
+from ..api.jobs.ticket_writer import TicketWriter
+from ..api.jobs.watchers import Watchers
+from ..api.openapi import complete_document
+from ..api.routes.admin import add_admin_job_routes, add_dead_letter_routes
+from ..api.routes.controls import add_control_routes, admin_post
+from ..api.routes.dashboard import add_dashboard_routes
+from ..api.routes.inference import add_inference_routes, add_model_routes
+from ..api.routes.jobs import add_job_routes
+from ..api.routes.policy import add_policy_routes
+from ..api.routes.status import add_probe_routes, add_report_routes
+from ..api.routes.timeline import add_timeline_routes
+from ..api.routes.tokens import add_render_routes, add_token_routes
+from ..api.webhooks import WebhookSender
+from ..batches.feeder import Feeder
+from ..batches.file_routes import add_file_routes
+from ..batches.registry import Batches
+from ..batches.routes import add_batch_routes
+from ..batches.rows import BatchRows
+from ..core.queue import JobQueue
+from ..protocols.settings import Caps
+from ..schemas import wire
+from ..schemas.jobs import JobState
+from ..store.files import FileStore
+from ..store.housekeeping import keep_house
+from ..telemetry.activity import Activity
+from ..telemetry.job_log import log_ending
+from ..telemetry.metrics import Metrics, ReplicaState
+from ..text.model import Model
+from .log_parts import LogParts
+
+
+class Replica:
+    def __init__(
+        self,
+        log: LogParts,
+        models: list[Model],
+        files: FileStore,
+        caps: Caps,
+        limits: RequestLimits,
+        max_body_bytes: int,
+        may_be_open: bool,
+    ) -> None:
+        views, events, control, member = log.views, log.events, log.control, log.membership
+        status, roster = events.status, member.roster
+        self._log, self._models, self._files = log, models, files
+        self.queues = queues = {name: JobQueue() for name in views}
+        self._activity = {name: Activity() for name in views}
+        self._metrics = metrics = Metrics(views)
+
+        threads, readers, turns = RequestThreads(), Threads(4, "read"), LoopTurns()
+        self._auth = auth = Auth(control, may_be_open)
+        open_requests, priority = OpenRequests(limits), PriorityHeader(control)
+        bodies = Bodies(max_body_bytes, threads)
+
+        catalog = Catalog(models, roster, caps)
+        jobs = Jobs([(model, views[model.name]) for model in models], events, readers, turns)
+        results = Results(log.tickets, files, readers)
+        self.watchers = watchers = Watchers()
+        self.sweeper = sweeper = Sweeper(queues, views, events, control, roster)
+        reports = Reports(
+            queues=queues,
+            activity=self._activity,
+            views=views,
+            control=control,
+            roster=roster,
+            status=status,
+        )
+        replies = Replies(results, reports, watchers, sweeper, turns)
+        stored = Stored(jobs, results, replies)
+        preparer = Preparer(catalog, threads, stored)
+        writer = TicketWriter(log.tickets, files, control, status, member.id)
+        self._intake = Intake(
+            queues=queues,
+            views=views,
+            events=events,
+            control=control,
+            writer=writer,
+            sweeper=sweeper,
+            metrics=metrics,
+        )
+        submitter = Submitter(
+            bodies=bodies,
+            priority=priority,
+            threads=threads,
+            preparer=preparer,
+            intake=self._intake,
+            jobs=jobs,
+            results=results,
+            status=status,
+        )
+
+        rows: dict[str, BatchRows] = {}
+        self._background: list[Feeder | WebhookSender | Sweeper] = [sweeper]
+        for model in models:
+            name, view = model.name, views[model.name]
+            view.listeners.append(partial(self._on_change, name))
+            rows[name] = BatchRows(
+                model=model,
+                view=view,
+                backlog=queues[name].backlog,
+                events=events,
+                catalog=catalog,
+                threads=threads,
+                preparer=preparer,
+                writer=writer,
+                results=results,
+            )
+            feeder = Feeder(
+                model=name,
+                view=view,
+                files=files,
+                rows=rows[name],
+                events=events,
+                control=control,
+                roster=roster,
+                max_body_bytes=max_body_bytes,
+            )
+            self._background += (feeder, WebhookSender(name, view, events, control, roster))
+
+        def state() -> ReplicaState:
+            return ReplicaState(
+                now=status.now(),
+                is_connected=status.connected,
+                limits=control.policy.queue,
+                lag_s=status.lag.seconds,
+                has_store=not files.is_wrong,
+                open_requests=open_requests.count,
+                ignored_priority_headers=priority.ignored,
+            )
+
+        self.app = app = create_app(open_requests)
+        allow, batches = (
+            admin_post(auth, bodies, status),
+            Batches(views, events, sweeper.abandon_batch),
+        )
+        # Routes are tried in this order, so the busiest come first.
+        add_inference_routes(app, auth, submitter, replies, stored)
+        add_job_routes(app, auth, submitter, jobs, replies, watchers)
+        add_model_routes(app, auth, catalog)
+        add_render_routes(app, auth, bodies, catalog, submitter, preparer)
+        add_token_routes(app, auth, bodies, catalog, threads)
+        add_file_routes(app, auth, files, threads)
+        add_batch_routes(app, auth, bodies, batches, rows, files)
+        add_probe_routes(app, auth, status, views.values())
+        add_report_routes(app, auth, reports, metrics, state)
+        add_policy_routes(app, auth, bodies, control, sweeper.tend_queues)
+        add_dead_letter_routes(app, auth, control, jobs, submitter, replies)
+        add_control_routes(app, allow, control, member, reports, files)
+        add_admin_job_routes(app, auth, allow, catalog, jobs, reports)
+        add_timeline_routes(app, auth, jobs, reports, results)
+        add_dashboard_routes(app)
+        complete_document(app)
+
+    async def run(self) -> None:
+        """Call once the log has been read."""
+        self._auth.is_ready = True
+        self._log.membership.renders_for = {each.name: each.fingerprint for each in self._models}
+        async with asyncio.TaskGroup() as tasks:
+            for part in self._background:
+                tasks.create_task(part.run())
+            tasks.create_task(self._log.events.watch_lag())
+            await keep_house(self._files, self._log.views.values())
+
+    def _on_change(self, model: str, job: JobState, event: wire.Event | None) -> None:
+        log, queue = self._log, self.queues[model]
+        self.watchers.wake(job.id)
+        # History that is replayed at start-up is not recent work.
+        if log.events.status.caught_up.is_set():
+            now = log.events.status.now()
+            self._metrics.observe(model, job, event)
+            self._activity[model].observe(job, event, now, queue.rules)
+            queue.demand.observe(job, event, now)
+            if job.ended and log.membership.roster.is_in_charge(model, job.id):
+                log_ending(job)
+        queue.observe(job, event, log.control.policy)
+        if job.ended:
+            self._intake.on_end(job)

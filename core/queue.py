@@ -1,0 +1,70 @@
+"""One model's unfinished jobs as an API replica sees them, kept current by the fold."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from sortedcontainers import SortedList
+
+from ..schemas import wire
+from ..schemas.flows import ShareRules
+from ..schemas.jobs import JobState, Status
+from ..schemas.lanes import Lane
+from ..schemas.policy import Policy
+from .admission import Admission
+from .backlog import Backlog
+from .demand import Demand
+
+
+class JobQueue:
+    def __init__(self) -> None:
+        self.rules = ShareRules()
+        self.backlog = Backlog(self.rules)
+        self.admission = Admission(self.backlog)
+        self.demand = Demand(self.backlog)
+        self.running: dict[str, JobState] = {}
+        # How many unfinished jobs have a client waiting on each replica.
+        self.waiters: Counter[str] = Counter()
+        # For each lane, with rows of batches: when each waiting job came, and their prompt tokens.
+        self.arrivals = {lane: SortedList() for lane in Lane}
+        self.queued_tokens: Counter[Lane] = Counter()
+        self._deadlines = SortedList()
+        self._deadline_of: dict[str, float] = {}
+
+    def tend(self, now: float, policy: Policy, workers: int, paused: Collection[Lane]) -> None:
+        """Follow the policy and the clock. `workers` is how many take jobs."""
+        self.demand.tick(now, workers, paused)
+        self.rules = self.demand.rules = policy.share_rules(now, len(self.backlog))
+        self.backlog.set_rules(self.rules)
+
+    def overdue(self, now: float, limit: int) -> list[str]:
+        count = min(limit, self._deadlines.bisect_left((now, "")))
+        return [job_id for _, job_id in self._deadlines.islice(0, count)]
+
+    def observe(self, job: JobState, event: wire.Event | None, policy: Policy) -> None:
+        if isinstance(event, wire.Output):
+            return
+        spec, is_queued = job.spec, job.status is Status.QUEUED
+        self.demand.track(job)
+        self.running.pop(job.id, None)
+        if job.owner:
+            self.running[job.id] = job
+        if change := is_queued - (job.id in self.backlog):
+            arrivals = self.arrivals[spec.lane]
+            (arrivals.add if change > 0 else arrivals.remove)(job.created_at)
+            self.queued_tokens[spec.lane] += change * spec.prompt_tokens
+        if is_queued:
+            self.backlog.add(job)
+        else:
+            self.backlog.discard(job.id)
+        self.admission.observe(job, event, policy)
+
+        known = self._deadline_of.pop(job.id, None)
+        if known is not None:
+            self._deadlines.remove((known, job.id))
+        if not job.ended:
+            self._deadline_of[job.id] = job.deadline
+            self._deadlines.add((job.deadline, job.id))
+        if spec.waiter:
+            self.waiters[spec.waiter] += (known is None) - job.ended
+            if not self.waiters[spec.waiter]:
+                del self.waiters[spec.waiter]

@@ -1,0 +1,110 @@
+"""What a protocol supplies, and what it may ask of the API.
+
+An adapter turns its request into a `Rendered`, and a job's `Piece`s into its reply and its stream.
+Everything between the two is the same for all protocols.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Generic, Literal, NamedTuple, Protocol, TypeVar
+
+from fastapi import FastAPI, Query, Request, Response
+
+from ..schemas.errors import Refusal
+from ..schemas.jobs import Delta, Status
+from ..schemas.replies import Json
+from ..schemas.requests import GenerationRequest, StreamOptions
+from ..schemas.wire import Route
+from .choices import ChoiceFormat, ChunkStream
+from .lazy_json import LazyJson
+from .output import Source
+from .rendering import Rendered, Renderer
+
+_Request = TypeVar("_Request", bound=GenerationRequest)
+
+PageLimit = Annotated[int, Query(ge=1, le=100)]
+
+
+class JobOptions(NamedTuple):
+    """What the API has to know of a request before it is rendered."""
+
+    states_max_tokens: bool
+    # Rendering can be slow even though the request is small.
+    may_block: bool
+    # The client does not wait for the job.
+    is_background: bool = False
+    # Its `ttl_s` and `timeout_s`, unless those are given.
+    window_s: float | None = None
+    metadata: dict[str, str] | None = None
+
+
+class Stream(Protocol):
+    def frames(self, index: int, entry: Status | Delta) -> LazyJson:
+        """Takes the journal's entries in order, from the first."""
+        ...
+
+    def ending(self, failure: Refusal | None) -> LazyJson:
+        """`failure` is None if the job has completed."""
+        ...
+
+
+class StoredJobs(Protocol):
+    """For a protocol whose requests can name earlier jobs."""
+
+    async def find(self, tenant: str, job_id: str) -> Source | None: ...
+
+    async def catch_up(self) -> None: ...
+
+    async def cancel(self, source: Source) -> None: ...
+
+    async def delete(self, source: Source) -> None: ...
+
+    async def reply(self, source: Source) -> Response: ...
+
+    def stream(self, source: Source, stream: Stream) -> Response: ...
+
+
+class Adapter(ABC, Generic[_Request]):
+    url: Route
+    request_type: type[_Request]
+    format: type[ChoiceFormat]
+    # For the OpenAPI document.
+    operation: str
+    description: str
+    tag = "OpenAI"
+    # The body's fields that make its prompt, in the order in which they do.
+    prompt_fields: tuple[str, ...] = ()
+    has_background = False
+    has_many_prompts = False
+    webhook_kind: Literal["job", "response"] = "job"
+
+    @abstractmethod
+    def options(self, request: _Request) -> JobOptions: ...
+
+    @abstractmethod
+    def render(self, renderer: Renderer, request: _Request, previous: Source | None) -> Rendered:
+        """Blocks. Raises `Refusal`."""
+
+    async def previous(self, request: _Request, tenant: str, jobs: StoredJobs) -> Source | None:
+        """The job whose conversation the request continues."""
+        return None
+
+    def require_stateless(self, request: _Request) -> None:
+        """Refuses a request that has a `previous` job."""
+        return
+
+    def reply(self, source: Source) -> Json:
+        return self.format(source, streamed=False).whole()
+
+    def receipt(self, source: Source) -> Json:
+        """The answer to a background request that has just been accepted."""
+        return self.reply(source)
+
+    def stream(self, source: Source, options: StreamOptions | None) -> Stream:
+        return ChunkStream(self.format(source, streamed=True), options)
+
+    def add_routes(
+        self, app: FastAPI, tenant_of: Callable[[Request], str], jobs: StoredJobs
+    ) -> None:
+        """Any beyond the POST to `url`."""
+        return

@@ -1,0 +1,1 @@
+"""Completions: the model continues a prompt."""

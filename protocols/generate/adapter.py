@@ -1,0 +1,71 @@
+"""Takes token ids as they are, and writes the reply as token ids."""
+
+from typing import Literal
+
+from ...schemas.body import TokenIds
+from ...schemas.replies import Json
+from ...schemas.requests import CompletionSampling, GenerationRequest
+from ...schemas.wire import ReplyOptions, Route
+from ...text.grammars import constraint_of
+from ..adapter import Adapter, JobOptions
+from ..choices import ChoiceFormat
+from ..output import Piece, Source
+from ..rendering import Rendered, Renderer
+from ..settings import RouteSettings, Setting
+from ..unsupported import refuse_unsupported
+
+
+class GenerateRequest(GenerationRequest):
+    """What the render routes return."""
+
+    token_ids: TokenIds
+    sampling_params: CompletionSampling
+    output_mode: Literal["tokens", "text"] | None = None
+
+
+class GenerateFormat(ChoiceFormat):
+    @property
+    def has_token_ids(self) -> bool:
+        return True
+
+    def identity(self, origin: Json, tier: Json) -> Json:
+        mode = "text" if self.source.options.with_text else "tokens"
+        return {"request_id": f"generate-tokens-{self.request_id}", **origin, "output_mode": mode}
+
+    def content(self, piece: Piece) -> Json:
+        return {"text": self.text(piece)} if self.source.options.with_text else {}
+
+    def logprobs(self, piece: Piece) -> Json:
+        write = self.scores.as_chat if self.source.options.with_text else self.scores.as_token_ids
+        return {"content": write(piece.scores)}
+
+
+class Generate(Adapter[GenerateRequest]):
+    url = Route.GENERATE
+    request_type = GenerateRequest
+    format = GenerateFormat
+    operation = "generate"
+    description = "Run what a render route returned. The job is cancelled if the client leaves."
+    tag = "Tokens"
+
+    def options(self, request: GenerateRequest) -> JobOptions:
+        params = request.sampling_params
+        return JobOptions(bool(params.max_tokens), may_block=bool(params.structured_outputs))
+
+    def render(
+        self, renderer: Renderer, request: GenerateRequest, previous: Source | None
+    ) -> Rendered:
+        refuse_unsupported(request)
+        refuse_unsupported(params := request.sampling_params)
+        settings = RouteSettings(
+            max_tokens=Setting("max_tokens", params.max_tokens),
+            default_max_tokens=None,
+            logprobs=Setting("logprobs", params.logprobs),
+            prompt_logprobs=Setting("prompt_logprobs", params.prompt_logprobs),
+            # Rendering has applied the model's, and leaves out what equals the engine's.
+            defaults={},
+            constraint=constraint_of(params),
+        )
+        prompts = [renderer.checked("token_ids", request.token_ids)]
+        options = ReplyOptions(with_text=request.output_mode == "text")
+        return renderer.finish(request, params, settings, prompts, options)
