@@ -103,6 +103,8 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     # What is loaded by now stays for good, and requests leave few cycles behind.
     gc.freeze()
     gc.set_threshold(10_000)
+    # The event loop waits this long for the GIL each time that it finds a thread at work.
+    sys.setswitchinterval(0.001)
     try:
         uvloop.run(work())
     except StartOver as reason:
