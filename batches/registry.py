@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -26,21 +27,18 @@ class FoundBatch(NamedTuple):
     batch: BatchState
 
 
+@dataclass(frozen=True)
 class Batches:
-    def __init__(
-        self, views: Mapping[str, JobView], events: Events, abandon: Callable[[str], None]
-    ) -> None:
-        """`abandon` cancels a batch whose client was told that it was not created."""
-        self._views = views
-        self._events = events
-        self._status = events.status
-        self._abandon = abandon
+    views: Mapping[str, JobView]
+    events: Events
+    # Cancels a batch whose client was told that it was not created.
+    abandon: Callable[[str], None]
 
     async def create(
         self, caller: Caller, model: str, spec: wire.BatchCreated, once: Idempotency | None
     ) -> FoundBatch:
-        view, most = self._views[model], caller.settings.max_batches
-        self._status.require_connection()
+        view, most = self.views[model], caller.settings.max_batches
+        self.events.status.require_connection()
         view.require_disk()
         if sum(each.spec.tenant == caller.tenant for each in view.batches.values()) >= most:
             message = f"This tenant may have {most} batches under way."
@@ -48,15 +46,15 @@ class Batches:
         spec = replace(
             spec,
             id=Idempotency.id_for("batch", caller.tenant, once and once.key),
-            sent_at=self._status.now(),
+            sent_at=self.events.status.now(),
             request_digest=once and once.digest,
             notify=caller.settings.webhook is not None,
         )
         try:
-            await self._events.publish(model, [spec])
+            await self.events.publish(model, [spec])
         except (BrokerUnavailable, asyncio.CancelledError):
             if once is None:
-                self._abandon(spec.id)
+                self.abandon(spec.id)
             raise
         if found := self.repeated(caller, once) or self._lookup(spec.id):
             return found
@@ -71,8 +69,8 @@ class Batches:
     async def find(self, tenant: str, batch_id: str) -> FoundBatch:
         if (found := self._lookup(batch_id)) is None:
             # Another replica may have accepted it a moment ago.
-            self._status.require_connection()
-            await self._events.catch_up()
+            self.events.status.require_connection()
+            await self.events.catch_up()
             found = self._lookup(batch_id)
         if found is None or found.batch.spec.tenant != tenant:
             raise Refusal(404, "batch_not_found", "There is no such batch.")
@@ -86,21 +84,21 @@ class Batches:
             raise invalid("after", "`after` is not the id of a batch.") from None
         found = [
             FoundBatch(model, batch)
-            for model, view in self._views.items()
-            for batch in view.page_batches(tenant, cursor, self._status.now(), limit)
+            for model, view in self.views.items()
+            for batch in view.page_batches(tenant, cursor, self.events.status.now(), limit)
         ]
         return sorted(found, key=lambda each: age(each.batch), reverse=True)[:limit]
 
     async def cancel(self, found: FoundBatch) -> None:
         model, batch = found
         if batch.is_open:
-            self._status.require_connection()
-            await self._events.publish(
+            self.events.status.require_connection()
+            await self.events.publish(
                 model, [wire.BatchCancelled(batch.id), *row_cancellations(batch)]
             )
 
     def describe(self, found: FoundBatch) -> Json:
-        (model, batch), now = found, self._status.now()
+        (model, batch), now = found, self.events.status.now()
         spec, done = batch.spec, batch.completed + batch.failed
         times = {f"{phase}_at": batch.times.get(phase) for phase in list(Phase)[1:]}
         errors = list(map(msgspec.structs.asdict, batch.errors))
@@ -133,7 +131,9 @@ class Batches:
         }
 
     def _lookup(self, batch_id: str) -> FoundBatch | None:
-        for model, view in self._views.items():
-            if (batch := view.get_batch(batch_id)) and not batch.forgotten(self._status.now()):
+        for model, view in self.views.items():
+            if (batch := view.get_batch(batch_id)) and not batch.forgotten(
+                self.events.status.now()
+            ):
                 return FoundBatch(model, batch)
         return None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any
 
@@ -37,34 +38,22 @@ _AS_A_JOB = JobRequest(body={})
 _ROW_SLACK_S = 5.0
 
 
+@dataclass(frozen=True)
 class BatchRows:
     """Those of one model's batches."""
 
-    def __init__(
-        self,
-        *,
-        model: Model,
-        view: JobView,
-        backlog: Backlog,
-        events: Events,
-        catalog: Catalog,
-        threads: RequestThreads,
-        preparer: Preparer,
-        writer: TicketWriter,
-        results: Results,
-    ) -> None:
-        self._model = model
-        self._view = view
-        self._backlog = backlog
-        self._events = events
-        self._catalog = catalog
-        self._threads = threads
-        self._preparer = preparer
-        self._writer = writer
-        self._results = results
+    model: Model
+    view: JobView
+    backlog: Backlog
+    events: Events
+    catalog: Catalog
+    threads: RequestThreads
+    preparer: Preparer
+    writer: TicketWriter
+    results: Results
 
     def waiting(self, batch: BatchState) -> int:
-        return len(self._backlog.rows.get(batch.id, ()))
+        return len(self.backlog.rows.get(batch.id, ()))
 
     async def submit(self, batch: BatchState, rows: dict[int, StoredRow]) -> None:
         """Publishes an `accepted` or a `row_refused` for the row at each position."""
@@ -92,7 +81,7 @@ class BatchRows:
             return wire.RowRefused(batch.id, position, name, *problem)
 
         events = await asyncio.gather(*map(event, rows, jobs))
-        await self._events.publish(self._model.name, events)
+        await self.events.publish(self.model.name, events)
 
     def succeeded(self, batch: BatchState, position: int) -> bool:
         job = self._job(batch, position)
@@ -120,9 +109,9 @@ class BatchRows:
         return write(result_line(batch.id, position, custom_id, response=outcome), after=b"\n")
 
     async def _reply(self, job: JobState) -> tuple[int, dict[str, Any]]:
-        results = self._results
+        results = self.results
         try:
-            return 200, await results.reply(await results.source(Found(self._model, job)))
+            return 200, await results.reply(await results.source(Found(self.model, job)))
         except Refusal as refusal:
             if refusal.retry_after_s is not None:
                 raise
@@ -130,10 +119,10 @@ class BatchRows:
             return refusal.status, refusal.body()
 
     def _job(self, batch: BatchState, position: int) -> JobState | None:
-        return self._view.get(batch.job_id(position))
+        return self.view.get(batch.job_id(position))
 
     async def _prepare(self, batch: BatchState, row: StoredRow) -> PreparedJob:
-        spec, data, name = batch.spec, bytes(row.body), self._model.name
+        spec, data, name = batch.spec, bytes(row.body), self.model.name
         if data == b"null":
             raise Refusal(413, "body_too_large", "The body is above the limit on a request's size.")
         adapter = ADAPTERS[spec.url]
@@ -142,18 +131,18 @@ class BatchRows:
             # A reply in a file is never streamed.
             return validate(adapter.request_type, parse_json(data) | {"stream": False})
 
-        body = await self._threads.run(spec.tenant, len(data), parse)
+        body = await self.threads.run(spec.tenant, len(data), parse)
         body.model = body.model or name
-        if self._catalog.resolve(body.model) is not self._model:
+        if self.catalog.resolve(body.model) is not self.model:
             raise invalid("model", f"A batch runs on one `model`, and this one's is {name}.")
         caller, priority = Caller(spec.tenant, Tenant(), ""), USUAL_PRIORITY[Lane.BATCH]
         submission = Submission(caller, adapter, body, len(data), priority, _AS_A_JOB)
-        return await self._preparer.prepare(submission)
+        return await self.preparer.prepare(submission)
 
     async def _write_ticket(self, job: PreparedJob, row: wire.Row, ends_at: float) -> wire.Accepted:
         """A row faces no admission."""
-        spec = await self._writer.write(job, Lane.BATCH, row_id(row.batch, row.position, row.round))
-        left_s = max(0.0, ends_at - self._events.status.now())
+        spec = await self.writer.write(job, Lane.BATCH, row_id(row.batch, row.position, row.round))
+        left_s = max(0.0, ends_at - self.events.status.now())
         timeout_s = min(spec.timeout_s, left_s + _ROW_SLACK_S)
         # Until its outcome is collected, the job is the only copy of it.
         keep_s = max(spec.keep_s, MAX_KEEP_S / 3)
@@ -162,7 +151,7 @@ class BatchRows:
 
     def _turns(self, batch: BatchState) -> Iterator[float]:
         """Places in line for the batch's next rows, to alternate with its tenant's others."""
-        rows, batches = self._backlog.rows, self._view.batches
+        rows, batches = self.backlog.rows, self.view.batches
         others = (
             turns
             for name, turns in rows.items()
@@ -173,4 +162,4 @@ class BatchRows:
         longest = max(others, key=len, default={})
         beside = sorted(longest.values())[len(rows.get(batch.id, ())) :]
         # No two alike, so that another batch's row can come between any two.
-        return chain(beside, count(self._events.status.now(), 1e-5))
+        return chain(beside, count(self.events.status.now(), 1e-5))

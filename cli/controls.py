@@ -10,7 +10,7 @@ import click
 
 from ..schemas.errors import FatalError
 from ..schemas.lanes import Lane
-from .asking import ServiceClient, asking, percent, print_table, say, seconds
+from .service_client import ServiceClient, asking, percent, print_table, say, seconds
 
 LANE = click.Choice([lane.value for lane in Lane])
 

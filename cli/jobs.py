@@ -8,8 +8,8 @@ from urllib.parse import quote
 import click
 
 from ..schemas.jobs import Status
-from .asking import ServiceClient, asking, print_table, say, seconds
 from .controls import LANE
+from .service_client import ServiceClient, asking, print_table, say, seconds
 
 _limit = click.option("--limit", type=click.IntRange(1, 100), default=20, show_default=True)
 _after = click.option("--after", metavar="JOB_ID", help="For the next page: the last id shown.")

@@ -69,8 +69,8 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     import uvloop
 
     from .logs import set_up_logs
-    from .roles import Process, prepare
-    from .siblings import Place, find_place
+    from .process.roles import Process, prepare
+    from .siblings import WorkerRank, find_rank
 
     common, http = _pick(Common, flags), _pick(Http, flags) if api else None
     names = common.served_model_name or common.model
@@ -87,7 +87,7 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
         raise click.UsageError("--data-parallel-size and --quantization do not go with --upstream")
     set_up_logs(common.log_format, flags["log_level"])
 
-    place = find_place(flags["data_parallel_size"], flags["device"]) if worker else Place()
+    place = find_rank(flags["data_parallel_size"], flags["device"]) if worker else WorkerRank()
     if place.rank:
         # The first process does these for all.
         common, http = dataclasses.replace(common, config=None), None

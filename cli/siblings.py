@@ -18,7 +18,7 @@ _PLACE = "_FAIRLANE_PLACE"
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class WorkerRank:
     rank: int = 0
     size: int = 1
     on_cuda: bool = False
@@ -32,24 +32,24 @@ class Place:
         return replace(settings, device="cpu", threads=threads)
 
 
-def find_place(size: int, device: str) -> Place:
+def find_rank(size: int, device: str) -> WorkerRank:
     """A `size` of 0 takes every GPU."""
     if given := os.environ.get(_PLACE):
         stop_with_parent()
         rank, size, on_cuda = map(int, given.split())
-        return Place(rank, size, bool(on_cuda))
+        return WorkerRank(rank, size, bool(on_cuda))
     if size == 1:
-        return Place()
+        return WorkerRank()
     if ":" in device:
         raise FatalError("with --data-parallel-size, choose GPUs by CUDA_VISIBLE_DEVICES")
     gpus = 0 if device == "cpu" else _count_gpus()
     if (gpus or device == "cuda" or not size) and gpus < max(1, size):
         raise FatalError(f"--data-parallel-size {size}: there are {gpus} GPUs to use")
-    return Place(0, size or gpus, gpus > 0)
+    return WorkerRank(0, size or gpus, gpus > 0)
 
 
 @asynccontextmanager
-async def sibling(place: Place) -> AsyncIterator[asyncio.subprocess.Process]:
+async def sibling(place: WorkerRank) -> AsyncIterator[asyncio.subprocess.Process]:
     process = await asyncio.create_subprocess_exec(
         sys.executable,
         *sys.orig_argv[1:],

@@ -37,7 +37,7 @@ class _Choice:
 class Attempt:
     def __init__(self, holding: Holding, worker: str) -> None:
         self.job = holding.job
-        self.attempt = holding.attempt
+        self.number = holding.attempt
         self.trace = AttemptTrace(holding.job, worker)
         self._holding = holding
         self._author = (holding.job.id, holding.attempt, worker)
@@ -76,7 +76,7 @@ class Attempt:
                 continue
             requests.append(
                 Request(
-                    id=SequenceId(job.id, self.attempt, index),
+                    id=SequenceId(job.id, self.number, index),
                     prompt=prompt,
                     sampling=ticket.sampling,
                     standing=self._holding.standing,
@@ -104,7 +104,7 @@ class Attempt:
 
     @property
     def sequence_ids(self) -> list[SequenceId]:
-        return [SequenceId(self.job.id, self.attempt, n) for n in range(len(self._choices))]
+        return [SequenceId(self.job.id, self.number, n) for n in range(len(self._choices))]
 
     @property
     def finished(self) -> bool:

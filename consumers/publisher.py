@@ -1,4 +1,4 @@
-"""Writes the runs' output to the log, many jobs to a record."""
+"""Writes jobs' output to the log, many jobs to a record."""
 
 import asyncio
 import logging
@@ -32,14 +32,14 @@ class Publisher:
         self._written_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, run: Attempt) -> None:
-        self._waiting[run.job.id] = run
-        if run.is_pressing:
+    def add(self, attempt: Attempt) -> None:
+        self._waiting[attempt.job.id] = attempt
+        if attempt.is_pressing:
             self._due.set()
 
-    def discard(self, run: Attempt) -> None:
-        self._waiting.pop(run.job.id, None)
-        self._spiller.discard(run)
+    def discard(self, attempt: Attempt) -> None:
+        self._waiting.pop(attempt.job.id, None)
+        self._spiller.discard(attempt)
 
     def end_step(self, now: float) -> None:
         """Output that comes soon after a record waits for the next step's, but not for long."""
@@ -69,13 +69,15 @@ class Publisher:
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
-            runs, self._waiting = list(self._waiting.values()), {}
+            attempts, self._waiting = list(self._waiting.values()), {}
             now = self._written_at = self._events.status.now()
-            drained = {run: run.drain(now) for run in runs}
-            direct = {run: e for run, e in drained.items() if not self._spiller.take(run, e)}
+            drained = {attempt: attempt.drain(now) for attempt in attempts}
+            direct = {
+                attempt: e for attempt, e in drained.items() if not self._spiller.take(attempt, e)
+            }
             await self._write(list(direct), [each for events in direct.values() for each in events])
 
-    async def _write(self, runs: list[Attempt], events: list[wire.Event]) -> None:
+    async def _write(self, attempts: list[Attempt], events: list[wire.Event]) -> None:
         if not events:
             return
         try:
@@ -83,10 +85,10 @@ class Publisher:
                 await self._events.publish(self._model, events)
             except RecordTooLarge as error:
                 # Another attempt would only meet the same limit.
-                refusal, failed = error.refusal(), (r for r in runs if r.job.id in error.ids)
-                ends = [run.failure(refusal.code, refusal.message) for run in failed]
+                refusal, failed = error.refusal(), (r for r in attempts if r.job.id in error.ids)
+                ends = [attempt.failure(refusal.code, refusal.message) for attempt in failed]
                 await self._events.publish(self._model, ends)
         except BrokerUnavailable as error:
-            logger.warning("%d jobs will resume from the log: %s", len(runs), error)
-            for run in runs:
-                self._on_lost(run)
+            logger.warning("%d jobs will resume from the log: %s", len(attempts), error)
+            for attempt in attempts:
+                self._on_lost(attempt)

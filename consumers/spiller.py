@@ -13,9 +13,9 @@ from .attempt import Attempt
 
 logger = logging.getLogger("fairlane.worker")
 
-# Every process holds what is in the records, so only this much of an event or a run goes there.
+# Every process holds what is in the records, so only this much per event or attempt goes there.
 _EVENT_BYTES = 16 * 1024
-_RUN_BYTES = 1024 * 1024
+_ATTEMPT_BYTES = 1024 * 1024
 
 _RETRY_S = 2.0
 _FINISH_S = 5.0
@@ -27,25 +27,28 @@ class Spiller:
     ) -> None:
         self._files = files
         self._write = write
-        # While a run is here, all its events pass through here, which keeps them in order.
+        # While an attempt is here, all its events pass through here, which keeps them in order.
         self._held: dict[Attempt, list[wire.Event]] = {}
         self._work = asyncio.Event()
         self._idle = asyncio.Event()
 
-    def take(self, run: Attempt, events: list[wire.Event]) -> bool:
+    def take(self, attempt: Attempt, events: list[wire.Event]) -> bool:
         """False if the events can go straight to the log."""
         sizes = [_size(event) for event in events]
-        fit = max(sizes, default=0) <= _EVENT_BYTES and run.inline_bytes + sum(sizes) <= _RUN_BYTES
-        if fit and run not in self._held:
-            run.inline_bytes += sum(sizes)
+        fit = (
+            max(sizes, default=0) <= _EVENT_BYTES
+            and attempt.inline_bytes + sum(sizes) <= _ATTEMPT_BYTES
+        )
+        if fit and attempt not in self._held:
+            attempt.inline_bytes += sum(sizes)
             return False
-        self._held.setdefault(run, []).extend(events)
+        self._held.setdefault(attempt, []).extend(events)
         self._idle.clear()
         self._work.set()
         return True
 
-    def discard(self, run: Attempt) -> None:
-        self._held.pop(run, None)
+    def discard(self, attempt: Attempt) -> None:
+        self._held.pop(attempt, None)
 
     async def run(self) -> None:
         while True:
@@ -61,22 +64,22 @@ class Spiller:
             async with asyncio.timeout(_FINISH_S):
                 await self._idle.wait()
 
-    async def _spill(self, run: Attempt) -> None:
-        events = list(self._held.get(run, ()))
+    async def _spill(self, attempt: Attempt) -> None:
+        events = list(self._held.get(attempt, ()))
         try:
             stored = await asyncio.to_thread(lambda: list(map(self._stored, events)))
         except OSError as error:
             logger.error(
                 "job %s waits for the file store: %s",
-                run.job.id,
+                attempt.job.id,
                 error,
-                extra={"job_id": run.job.id},
+                extra={"job_id": attempt.job.id},
             )
             await asyncio.sleep(_RETRY_S)
             return
-        await self._write([run], stored)
-        if later := self._held.pop(run, [])[len(events) :]:
-            self._held[run] = later
+        await self._write([attempt], stored)
+        if later := self._held.pop(attempt, [])[len(events) :]:
+            self._held[attempt] = later
 
     def _stored(self, event: wire.Event) -> wire.Event:
         def filed(scores: wire.Scores | None) -> wire.Scores | None:

@@ -66,8 +66,8 @@ class Worker:
         self._dispatcher = Dispatcher(membership.id, membership.capacity)
         self._tickets = tickets
         self._publisher = Publisher(events, model.name, files, self._drop)
-        # A run stays here until the fold shows that the job has ended or is no longer ours.
-        self._runs: dict[str, Attempt] = {}
+        # An attempt stays here until the fold shows that the job has ended or is no longer ours.
+        self._attempts: dict[str, Attempt] = {}
         self._may_claim = asyncio.Event()
         self._stopping = False
 
@@ -88,8 +88,8 @@ class Worker:
     async def hand_back(self) -> None:
         """Stop, and release every job with its progress, for another worker to go on with."""
         self._stopping = True
-        for run in self._runs.values():
-            self._release(run)
+        for attempt in self._attempts.values():
+            self._release(attempt)
         if self._status.connected:
             await self._publisher.finish()
 
@@ -102,11 +102,13 @@ class Worker:
         return not self._stopping and self._member.capacity is not None
 
     async def _restart_engine(self, crash: EngineCrashed) -> None:
-        logger.error("%s; restarting it, and handing back %d jobs", crash, len(self._runs))
+        logger.error("%s; restarting it, and handing back %d jobs", crash, len(self._attempts))
         capacity, self._member.capacity = self._member.capacity, None
-        for run in self._runs.values():
+        for attempt in self._attempts.values():
             # A suspect is blamed only if nothing else was in the step.
-            self._release(run, crashed=not run.job.is_suspect or run.job.id == crash.on_trial)
+            self._release(
+                attempt, crashed=not attempt.job.is_suspect or attempt.job.id == crash.on_trial
+            )
         await self._engine.restart()
         if capacity and self._engine.limits.max_model_len < capacity.max_model_len:
             raise FatalError("the engine came back with too little memory for its context")
@@ -116,47 +118,47 @@ class Worker:
 
     def observe(self, job: JobState, event: wire.Event | None) -> None:
         self._dispatcher.observe(job, event)
-        run = self._runs.get(job.id)
+        attempt = self._attempts.get(job.id)
         if isinstance(event, wire.Output):
-            if run and run.on_trial:
-                run.on_trial = False
+            if attempt and attempt.on_trial:
+                attempt.on_trial = False
                 self._may_claim.set()
             return
-        if run and (job.owner, job.attempt) != (self._member.id, run.attempt):
-            self._drop(run)
+        if attempt and (job.owner, job.attempt) != (self._member.id, attempt.number):
+            self._drop(attempt)
         self._may_claim.set()
 
     def _on_report(self, report: Report) -> None:
         now, dispatcher = self._status.now(), self._dispatcher
         for sequence_id in report.restarted:
-            if run := self._open_run(sequence_id):
-                run.restart(sequence_id.choice)
+            if attempt := self._open_attempt(sequence_id):
+                attempt.restart(sequence_id.choice)
         for sequence_id, tokens in report.prefilled:
             dispatcher.charge(sequence_id.job, tokens, 0, now)
         for sequence_id, tokens in report.cached:
-            if run := self._open_run(sequence_id):
+            if attempt := self._open_attempt(sequence_id):
                 dispatcher.skip(sequence_id.job, tokens)
-                run.found_cached(sequence_id.choice, tokens)
+                attempt.found_cached(sequence_id.choice, tokens)
         stopped: list[SequenceId] = []
         for scored in report.scored:
-            if run := self._open_run(scored.id):
-                run.score(scored)
+            if attempt := self._open_attempt(scored.id):
+                attempt.score(scored)
         for token in report.tokens:
-            if (run := self._open_run(token.id)) is None:
+            if (attempt := self._open_attempt(token.id)) is None:
                 continue
             dispatcher.charge(token.id.job, 0, 1, now)
-            if run.take(token, now) and not token.finish_reason:
+            if attempt.take(token, now) and not token.finish_reason:
                 stopped.append(token.id)
-            self._pass_on(run, now)
+            self._pass_on(attempt, now)
         for sequence_id, reason in report.ended:
-            if run := self._open_run(sequence_id):
-                run.end(sequence_id.choice, reason)
-                self._pass_on(run, now)
+            if attempt := self._open_attempt(sequence_id):
+                attempt.end(sequence_id.choice, reason)
+                self._pass_on(attempt, now)
         for sequence_id, code, message in report.failed:
-            if run := self._open_run(sequence_id):
-                run.fail(code, message)
-                stopped += run.sequence_ids
-                self._publisher.add(run)
+            if attempt := self._open_attempt(sequence_id):
+                attempt.fail(code, message)
+                stopped += attempt.sequence_ids
+                self._publisher.add(attempt)
         self._member.load = wire.Load(
             report.kv_usage, self._member.load.preemptions + report.preemptions
         )
@@ -165,16 +167,20 @@ class Worker:
         dispatcher.settle(now, report.unserved)
         self._publisher.end_step(now)
 
-    def _pass_on(self, run: Attempt, now: float) -> None:
-        if run.finished:
-            self._dispatcher.let_go(run.job)
+    def _pass_on(self, attempt: Attempt, now: float) -> None:
+        if attempt.finished:
+            self._dispatcher.let_go(attempt.job)
             self._may_claim.set()
-        if run.is_due(now):
-            self._publisher.add(run)
+        if attempt.is_due(now):
+            self._publisher.add(attempt)
 
-    def _open_run(self, sequence_id: SequenceId) -> Attempt | None:
-        run = self._runs.get(sequence_id.job)
-        return run if run and run.attempt == sequence_id.attempt and not run.closed else None
+    def _open_attempt(self, sequence_id: SequenceId) -> Attempt | None:
+        attempt = self._attempts.get(sequence_id.job)
+        return (
+            attempt
+            if attempt and attempt.number == sequence_id.attempt and not attempt.closed
+            else None
+        )
 
     async def _keep_claiming(self, tasks: asyncio.TaskGroup) -> None:
         dispatcher, tended_at = self._dispatcher, 0.0
@@ -208,12 +214,14 @@ class Worker:
         dispatcher.settle(now)
         # API replicas write timeouts too, but a worker must not run on if none is up.
         events: list[wire.Event] = [
-            expiry(run.job) for run in self._runs.values() if run.job.finish_by < now
+            expiry(attempt.job)
+            for attempt in self._attempts.values()
+            if attempt.job.finish_by < now
         ]
         for job, owner in dispatcher.fleet.running.values():
             if owner != member.id and member.roster.is_dead(owner):
                 events.append(wire.Released(job.id, job.attempt, owner, crashed=True))
-            elif owner == member.id and job.id not in self._runs:
+            elif owner == member.id and job.id not in self._attempts:
                 # A write failed and may yet land. A new attempt voids it, as does a hand-back.
                 dispatcher.offer(job)
                 if job.spec.lane in dispatcher.paused and job.id not in dispatcher.held:
@@ -223,9 +231,9 @@ class Worker:
             author = (job.id, job.attempt + 1, member.id)
             events += (wire.Started(*author), wire.Failed(*author, MODEL_CHANGED, _CHANGED))
         for holding in dispatcher.surplus(now):
-            if run := self._runs.get(holding.job.id):
-                self._release(run)
-        if self._runs:
+            if attempt := self._attempts.get(holding.job.id):
+                self._release(attempt)
+        if self._attempts:
             self._share_ledger()
         elif member.load.kv_usage:
             # An abort frees memory, and no report follows it.
@@ -268,37 +276,37 @@ class Worker:
                 self._may_claim.set()
 
     def _begin(self, claim: Holding, ticket: wire.Ticket | BadTicket) -> list[Request]:
-        run = self._runs[claim.job.id] = Attempt(claim, self._member.id)
+        attempt = self._attempts[claim.job.id] = Attempt(claim, self._member.id)
         log_job(claim.job, "started", worker=self._member.id, attempt=claim.attempt)
         requests: list[Request] = []
         if isinstance(ticket, BadTicket):
             logger.error("job %s failed: %s", claim.job.id, ticket, extra={"job_id": claim.job.id})
-            run.fail("bad_ticket", str(ticket))
+            attempt.fail("bad_ticket", str(ticket))
         else:
-            requests = run.begin(ticket, self._model.tokenizer, self._engine.limits)
+            requests = attempt.begin(ticket, self._model.tokenizer, self._engine.limits)
         if requests and not self._is_open:
-            self._release(run)
+            self._release(attempt)
             return []
         if not requests:
-            self._publisher.add(run)
+            self._publisher.add(attempt)
         return requests
 
     def _share_ledger(self) -> None:
         self._engine.set_shares(self._dispatcher.ledger, self._dispatcher.waiting_flows())
 
-    def _release(self, run: Attempt, crashed: bool = False) -> None:
-        self._engine.abort(run.sequence_ids)
-        run.release(crashed)
-        self._publisher.add(run)
+    def _release(self, attempt: Attempt, crashed: bool = False) -> None:
+        self._engine.abort(attempt.sequence_ids)
+        attempt.release(crashed)
+        self._publisher.add(attempt)
 
-    def _drop(self, run: Attempt) -> None:
-        if self._runs.get(run.job.id) is not run:
+    def _drop(self, attempt: Attempt) -> None:
+        if self._attempts.get(attempt.job.id) is not attempt:
             return
-        del self._runs[run.job.id]
-        run.trace.end(run.job)
-        self._publisher.discard(run)
-        if not run.finished:
-            self._engine.abort(run.sequence_ids)
-        holding = self._dispatcher.held.get(run.job.id)
-        if holding and holding.attempt == run.attempt:
-            self._dispatcher.let_go(run.job)
+        del self._attempts[attempt.job.id]
+        attempt.trace.end(attempt.job)
+        self._publisher.discard(attempt)
+        if not attempt.finished:
+            self._engine.abort(attempt.sequence_ids)
+        holding = self._dispatcher.held.get(attempt.job.id)
+        if holding and holding.attempt == attempt.number:
+            self._dispatcher.let_go(attempt.job)

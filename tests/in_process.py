@@ -10,8 +10,8 @@ import httpx
 from fairlane.api.http.open_requests import RequestLimits
 from fairlane.broker.backends.embedded import EmbeddedLog
 from fairlane.broker.topics import Topics
-from fairlane.cli.log_parts import LogParts
-from fairlane.cli.replica import Replica
+from fairlane.cli.process.log_parts import LogParts
+from fairlane.cli.process.replica import Replica
 from fairlane.core.roster import LEASE_S
 from fairlane.protocols.settings import Caps
 from fairlane.store.files import FileStore

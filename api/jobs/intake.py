@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 from ...broker.control import Control
 from ...broker.events import Events
@@ -29,37 +30,26 @@ from .ticket_writer import TicketWriter
 _MAX_LAG_S = WRITE_TIMEOUT_S - 1
 
 
+@dataclass(frozen=True)
 class Intake:
-    def __init__(
-        self,
-        *,
-        queues: Mapping[str, JobQueue],
-        views: Mapping[str, JobView],
-        events: Events,
-        control: Control,
-        writer: TicketWriter,
-        sweeper: Sweeper,
-        metrics: Metrics,
-    ) -> None:
-        self._queues = queues
-        self._views = views
-        self._events = events
-        self._status = events.status
-        self._control = control
-        self._writer = writer
-        self._sweeper = sweeper
-        self._metrics = metrics
-        self._rate_limits = RateLimits()
+    queues: Mapping[str, JobQueue]
+    views: Mapping[str, JobView]
+    events: Events
+    control: Control
+    writer: TicketWriter
+    sweeper: Sweeper
+    metrics: Metrics
+    _rate_limits: RateLimits = field(default_factory=RateLimits)
 
     def precheck(
         self, caller: Caller, model: Model | None = None, lane: Lane | None = None
     ) -> None:
         """Refuses what is certain to be refused, before work is spent on it."""
-        name, now = model.name if model else next(iter(self._queues)), self._status.now()
+        name, now = model.name if model else next(iter(self.queues)), self.events.status.now()
         with self._counted(name, lane or caller.settings.default_lane or caller.settings.max_lane):
             self._rate_limits.check(caller, 1, now)
             if lane:
-                self._queues[name].admission.check(lane, caller.tenant, self._control.policy, now)
+                self.queues[name].admission.check(lane, caller.tenant, self.control.policy, now)
 
     async def accept(self, prepared: PreparedJob, job_id: str, request_digest: str | None) -> Found:
         """Returns once the broker has acknowledged the job. A digest means an Idempotency-Key."""
@@ -71,34 +61,34 @@ class Intake:
         return Found(prepared.model, job)
 
     def on_end(self, job: JobState) -> None:
-        self._sweeper.forget(job.id)
-        tenant = self._control.policy.tenants.get(job.spec.tenant)
-        self._rate_limits.settle(job, self._status.now(), tenant and tenant.tokens_per_minute)
+        self.sweeper.forget(job.id)
+        tenant = self.control.policy.tenants.get(job.spec.tenant)
+        self._rate_limits.settle(job, self.events.status.now(), tenant and tenant.tokens_per_minute)
 
     async def _accept(self, prepared: PreparedJob, job_id: str, digest: str | None) -> JobState:
-        caller, model, now = prepared.caller, prepared.model.name, self._status.now()
-        admission, view = self._queues[model].admission, self._views[model]
+        caller, model, now = prepared.caller, prepared.model.name, self.events.status.now()
+        admission, view = self.queues[model].admission, self.views[model]
         tokens, lane = sum(map(len, prepared.rendered.prompts)), lane_of(prepared.priority)
-        self._status.require_current(_MAX_LAG_S)
+        self.events.status.require_current(_MAX_LAG_S)
         view.require_disk()
         self._rate_limits.check(caller, tokens, now)
-        place = admission.admit(job_id, lane, caller.tenant, tokens, self._control.policy, now)
+        place = admission.admit(job_id, lane, caller.tenant, tokens, self.control.policy, now)
         self._rate_limits.charge(caller, tokens, job_id)
         try:
-            spec = await self._writer.write(prepared, place.lane, job_id, digest)
-            await self._events.publish(model, [spec])
-            if (job := view.get(job_id)) is None or job.forgotten(self._status.now()):
+            spec = await self.writer.write(prepared, place.lane, job_id, digest)
+            await self.events.publish(model, [spec])
+            if (job := view.get(job_id)) is None or job.forgotten(self.events.status.now()):
                 raise BrokerUnavailable("the job reached it too late")
             # Another replica's job with the same Idempotency-Key may have made this one void.
             if place.displaces and job.spec == spec:
                 with suppress(BrokerUnavailable):
-                    await self._events.publish(model, [wire.Shed(place.displaces.id)])
+                    await self.events.publish(model, [wire.Shed(place.displaces.id)])
             return job
         except (BrokerUnavailable, Refusal, asyncio.CancelledError):
             self._rate_limits.forget(job_id)
             # With a key, a retry finds the job if the write did land. Without, nobody would.
             if digest is None:
-                self._sweeper.abandon(job_id, "Its client was told that it was not accepted.")
+                self.sweeper.abandon(job_id, "Its client was told that it was not accepted.")
             raise
         finally:
             admission.release(job_id)
@@ -110,5 +100,5 @@ class Intake:
         except (Refusal, BrokerUnavailable) as error:
             known = error.refusal() if isinstance(error, RecordTooLarge) else error
             reason = known.reason or known.code if isinstance(known, Refusal) else None
-            self._metrics.refuse(model, lane, reason or "broker_unavailable")
+            self.metrics.refuse(model, lane, reason or "broker_unavailable")
             raise

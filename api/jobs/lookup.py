@@ -1,6 +1,7 @@
 """Finds, lists, cancels and deletes the jobs of every model."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...broker.events import Events
@@ -23,29 +24,22 @@ class Found(NamedTuple):
     job: JobState
 
 
+@dataclass(frozen=True)
 class Jobs:
-    def __init__(
-        self,
-        views: Sequence[tuple[Model, JobView]],
-        events: Events,
-        readers: Threads,
-        turns: LoopTurns,
-    ) -> None:
-        self._views = views
-        self._events = events
-        self._status = events.status
-        self._readers = readers
-        self._turns = turns
+    views: Sequence[tuple[Model, JobView]]
+    events: Events
+    readers: Threads
+    turns: LoopTurns
 
     async def lookup(self, job_id: str) -> Found | None:
         """Among the events that this replica has read."""
-        for model, view in self._views:
+        for model, view in self.views:
             if slow := view.get_later(job_id):
-                saved = await self._readers.run(*slow)
+                saved = await self.readers.run(*slow)
                 job = view.recent(job_id) or saved
             else:
                 job = view.get(job_id)
-            if job and not job.forgotten(self._status.now()):
+            if job and not job.forgotten(self.events.status.now()):
                 return Found(model, job)
         return None
 
@@ -53,7 +47,7 @@ class Jobs:
         """None finds any tenant's."""
         if (found := await self.lookup(job_id)) is None:
             # Another replica may have accepted it a moment ago.
-            self._status.require_connection()
+            self.events.status.require_connection()
             await self.catch_up()
             found = await self.lookup(job_id)
         if found is None or found.job.deleted_at or tenant not in (None, found.job.spec.tenant):
@@ -68,30 +62,30 @@ class Jobs:
 
     async def page(self, selection: Selection, limit: int) -> list[Found]:
         jobs: list[Found] = []
-        for model, view in self._views:
-            await self._turns.wait(tenant := selection.tenant or "")
-            read = view.page_later(selection, self._status.now(), limit)
-            jobs += (Found(model, job) for job in await self._readers.run(tenant, read))
+        for model, view in self.views:
+            await self.turns.wait(tenant := selection.tenant or "")
+            read = view.page_later(selection, self.events.status.now(), limit)
+            jobs += (Found(model, job) for job in await self.readers.run(tenant, read))
         return sorted(jobs, key=lambda each: age(each.job), reverse=selection.newest_first)[:limit]
 
     def unfinished(self, tenant: str | None, lane: Lane | None) -> Iterator[Found]:
-        for model, view in self._views:
+        for model, view in self.views:
             for job in view.live.values():
                 if tenant in (None, job.spec.tenant) and lane in (None, job.spec.lane):
                     yield Found(model, job)
 
     async def catch_up(self) -> None:
-        await self._events.catch_up()
+        await self.events.catch_up()
 
     async def cancel(self, found: Found, why: str = "The job was cancelled on request.") -> None:
         if not found.job.ended:
-            self._status.require_connection()
-            await self._events.publish(found.model.name, [wire.Cancelled(found.job.id, why)])
+            self.events.status.require_connection()
+            await self.events.publish(found.model.name, [wire.Cancelled(found.job.id, why)])
 
     async def delete(self, found: Found) -> None:
-        self._status.require_connection()
+        self.events.status.require_connection()
         events = [wire.Cancelled(found.job.id, "The job was deleted."), wire.Deleted(found.job.id)]
-        await self._events.publish(found.model.name, [*events])
+        await self.events.publish(found.model.name, [*events])
 
     async def cancel_all(
         self, models: Collection[str], tenant: str | None, lane: Lane | None
@@ -99,7 +93,7 @@ class Jobs:
         """For an admin."""
         done = Cancellations(jobs=0, batches=0)
         await self.catch_up()
-        for model, view in (each for each in self._views if each[0].name in models):
+        for model, view in (each for each in self.views if each[0].name in models):
             # Batches first, or they would feed more rows.
             batches: list[wire.Event] = [
                 wire.BatchCancelled(batch.id)
@@ -109,11 +103,11 @@ class Jobs:
                 and lane in (None, Lane.BATCH)
             ]
             if batches:
-                await self._events.publish(model.name, batches)
+                await self.events.publish(model.name, batches)
             ids = [job.id for owner, job in self.unfinished(tenant, lane) if owner is model]
             for start in range(0, len(ids), _CANCELS_AT_ONCE):
                 some = ids[start : start + _CANCELS_AT_ONCE]
-                await self._events.publish(model.name, [wire.Cancelled(n, BY_ADMIN) for n in some])
+                await self.events.publish(model.name, [wire.Cancelled(n, BY_ADMIN) for n in some])
             done.jobs += len(ids)
             done.batches += len(batches)
         return done

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ...protocols.adapter import Adapter, StoredJobs
@@ -17,7 +18,7 @@ from .catalog import Catalog
 from .lookup import Found
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class Submission:
     caller: Caller
     adapter: Adapter[Any]
@@ -33,7 +34,7 @@ class Submission:
         return not (self.job or self.adapter.options(self.body).is_background)
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class PreparedJob:
     caller: Caller
     model: Model
@@ -53,11 +54,11 @@ class PreparedJob:
     stated_max_tokens: bool = False
 
 
+@dataclass(frozen=True)
 class Preparer:
-    def __init__(self, catalog: Catalog, threads: RequestThreads, stored: StoredJobs) -> None:
-        self._catalog = catalog
-        self._threads = threads
-        self._stored = stored
+    catalog: Catalog
+    threads: RequestThreads
+    stored: StoredJobs
 
     async def prepare(
         self, submission: Submission, check: Callable[[Model, Lane], None] = lambda *_: None
@@ -65,16 +66,16 @@ class Preparer:
         """`check` may refuse a request that has had to wait for a thread."""
         caller, body, job = submission.caller, submission.body, submission.job
         adapter, waits = submission.adapter, submission.client_waits
-        model, options = self._catalog.resolve(body.model), adapter.options(body)
+        model, options = self.catalog.resolve(body.model), adapter.options(body)
         priority = choose_priority(submission.header_priority, job, body, caller.settings, waits)
-        previous = await adapter.previous(body, caller.tenant, self._stored)
-        renderer = self._catalog.renderer(model)
+        previous = await adapter.previous(body, caller.tenant, self.stored)
+        renderer = self.catalog.renderer(model)
         return PreparedJob(
             caller=caller,
             model=model,
             url=adapter.url,
             priority=priority,
-            rendered=await self._threads.run(
+            rendered=await self.threads.run(
                 caller.tenant,
                 submission.body_bytes,
                 lambda: adapter.render(renderer, body, previous),

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
 
 from fastapi import Request, Response
 
@@ -36,29 +37,22 @@ LAST_EVENT_ID = "done"
 _ENTRIES_BEHIND, _ENTRIES_AT_ONCE = 32, 256
 
 
+@dataclass(frozen=True)
 class Replies:
-    def __init__(
-        self,
-        results: Results,
-        reports: Reports,
-        watchers: Watchers,
-        sweeper: Sweeper,
-        turns: LoopTurns,
-    ) -> None:
-        self._results = results
-        self._reports = reports
-        self._watchers = watchers
-        self._sweeper = sweeper
-        self._turns = turns
+    results: Results
+    reports: Reports
+    watchers: Watchers
+    sweeper: Sweeper
+    turns: LoopTurns
 
     async def answer(self, request: Request, submitted: Submitted, is_keyed: bool) -> Response:
         """Unless it is in the background, the job is cancelled if the client leaves."""
-        job, results = submitted.found.job, self._results
+        job, results = submitted.found.job, self.results
         adapter, headers = ADAPTERS[job.spec.url], job_headers(job, submitted.request_id)
 
         def cancel_unless_ended() -> None:
             if job.spec.waiter and not job.ended:
-                self._sweeper.abandon(job.id, "Its client's connection was closed.")
+                self.sweeper.abandon(job.id, "Its client's connection was closed.")
 
         try:
             source = await results.source(submitted.found)
@@ -69,7 +63,7 @@ class Replies:
                 # A worker may have claimed it already, but only a repeat should show that.
                 reply = await results.reply(source) if is_keyed else adapter.receipt(source)
                 return json_response(reply, headers=headers)
-            await until_disconnect(request.receive, self._watchers.ended(job, MAX_LIFE_S))
+            await until_disconnect(request.receive, self.watchers.ended(job, MAX_LIFE_S))
         except BaseException:
             cancel_unless_ended()
             raise
@@ -82,9 +76,9 @@ class Replies:
         return error_response(refusal, headers)
 
     async def describe(self, found: Found, with_result: bool = True) -> Json:
-        public = self._reports.job(found).model_dump()
+        public = self.reports.job(found).model_dump()
         if with_result and found.job.status is Status.COMPLETED:
-            public["result"] = await self._results.reply(await self._results.source(found))
+            public["result"] = await self.results.reply(await self.results.source(found))
         return public
 
     async def announce(self, found: Found, with_result: bool = True) -> Response:
@@ -94,7 +88,7 @@ class Replies:
     async def listing(self, jobs: list[Found], limit: int) -> Response:
         page = []
         for found in jobs[:limit]:
-            await self._turns.wait(found.job.spec.tenant)
+            await self.turns.wait(found.job.spec.tenant)
             has_files = found.job.spec.needs_ticket and files_named(found.job.journal)
             page.append(await self.describe(found, with_result=not has_files))
         return json_response(page_of(page, [each.job.id for each in jobs], limit))
@@ -106,7 +100,7 @@ class Replies:
             yield data
 
     async def job_events(self, found: Found, start: int) -> EventStream:
-        source = await self._results.source(found)
+        source = await self.results.source(found)
         stream = JobStream(ADAPTERS[found.job.spec.url].format(source, streamed=True), start)
 
         async def frames() -> AsyncGenerator[bytes]:
@@ -129,13 +123,13 @@ class Replies:
         """
         job, clock = source.job, asyncio.get_running_loop().time
         sent_at = clock()
-        while start < len(job.journal) or not (job.ended or self._watchers.is_closed):
+        while start < len(job.journal) or not (job.ended or self.watchers.is_closed):
             if start >= len(job.journal):
-                await self._watchers.changed(job, sent_at + KEEP_ALIVE_S - clock())
+                await self.watchers.changed(job, sent_at + KEEP_ALIVE_S - clock())
             elif len(job.journal) - start > _ENTRIES_BEHIND:
-                await self._turns.wait(job.spec.tenant)
+                await self.turns.wait(job.spec.tenant)
             entries = job.journal[start : start + _ENTRIES_AT_ONCE]
-            await self._results.load(source, entries)
+            await self.results.load(source, entries)
             encoded = joined(frames(index, entry) for index, entry in enumerate(entries, start))
             start += len(entries)
             if encoded.text or clock() - sent_at >= KEEP_ALIVE_S - 0.01:
@@ -152,5 +146,5 @@ class Replies:
         refusal = failure_of(source.job.error)
         if refusal.code == "shed":
             refusal.reason = "capacity"
-            refusal.retry_after_s = self._reports.seconds_until_room(source.model.name)
+            refusal.retry_after_s = self.reports.seconds_until_room(source.model.name)
         return refusal

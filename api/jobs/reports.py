@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ...broker.control import Control
 from ...broker.status import LogStatus
@@ -25,28 +26,19 @@ from ...telemetry.activity import Activity
 from .lookup import Found
 
 
+@dataclass(frozen=True)
 class Reports:
-    def __init__(
-        self,
-        *,
-        queues: Mapping[str, JobQueue],
-        activity: Mapping[str, Activity],
-        views: Mapping[str, JobView],
-        control: Control,
-        roster: Roster,
-        status: LogStatus,
-    ) -> None:
-        self._queues = queues
-        self._activity = activity
-        self._views = views
-        self._control = control
-        self._roster = roster
-        self._status = status
+    queues: Mapping[str, JobQueue]
+    activity: Mapping[str, Activity]
+    views: Mapping[str, JobView]
+    control: Control
+    roster: Roster
+    status: LogStatus
 
     def job(self, found: Found) -> Job:
         """Without its result."""
         job, name, spec = found.job, found.model.name, found.job.spec
-        queue = self._queues[name]
+        queue = self.queues[name]
         public = Job(
             id=job.id,
             status=job.status,
@@ -71,20 +63,20 @@ class Reports:
             public.queue_position = queue.backlog.position(job)
             if reason := self._obstacle(name, job):
                 public.waiting_reason = reason
-            elif rate := queue.admission.drain_rate(self._status.now()):
+            elif rate := queue.admission.drain_rate(self.status.now()):
                 public.eta_s = round(public.queue_position / rate, 3)
         return public
 
     def timeline(self, found: Found) -> Timeline:
         public, moments = self.job(found), _moments(found.job)
         why = self._why(public) if public.status is Status.QUEUED else None
-        return Timeline(job=public, now=self._status.now(), why_waiting=why, moments=moments)
+        return Timeline(job=public, now=self.status.now(), why_waiting=why, moments=moments)
 
-    def queues(self) -> list[ModelReport]:
-        return list(map(self.queue, self._queues))
+    def models(self) -> list[ModelReport]:
+        return list(map(self.queue, self.queues))
 
     def queue(self, model: str) -> ModelReport:
-        queue, activity, now = self._queues[model], self._activity[model], self._status.now()
+        queue, activity, now = self.queues[model], self.activity[model], self.status.now()
         oldest = {lane: next(iter(times), now) for lane, times in queue.arrivals.items()}
         running = Counter(job.spec.lane for job in queue.running.values())
         owned = Counter(job.owner for job in queue.running.values())
@@ -98,7 +90,7 @@ class Reports:
                 running=running[lane],
                 first_token_p50_s=activity.first_token_s[lane].quantile(now, 0.5),
                 first_token_p95_s=activity.first_token_s[lane].quantile(now, 0.95),
-                paused=lane in self._control.paused,
+                paused=lane in self.control.paused,
                 oldest_wait_s=max(0.0, now - oldest[lane]),
                 configured_share=weights[lane] / sum(weights.values()),
                 achieved_share=work[lane] / all_work if all_work else None,
@@ -112,29 +104,29 @@ class Reports:
                 running=owned[name],
                 draining=capacity.draining,
                 upstream=capacity.upstream,
-                kv_cache_usage=(load := self._roster.load(name)).kv_usage,
+                kv_cache_usage=(load := self.roster.load(name)).kv_usage,
                 preemptions=load.preemptions,
             )
-            for name, capacity in sorted(self._roster.workers(model).items())
+            for name, capacity in sorted(self.roster.workers(model).items())
         ]
         filled = sum(min(1.0, each.running / each.slots) for each in workers) or min(
             1, running.total()
         )
         needed = queue.demand.workers_needed(
-            now, filled, self._views[model].batches.values(), self._control.paused
+            now, filled, self.views[model].batches.values(), self.control.paused
         )
         return ModelReport(model=model, lanes=lanes, workers=workers, workers_needed=needed)
 
     def seconds_until_room(self, model: str) -> float:
-        queue, limits = self._queues[model], self._control.policy.queue
+        queue, limits = self.queues[model], self.control.policy.queue
         excess = queue.backlog.lane_depth.total() - limits.throttle_at * limits.capacity
-        return queue.admission.retry_after_s(excess, self._status.now())
+        return queue.admission.retry_after_s(excess, self.status.now())
 
     def _obstacle(self, model: str, job: JobState) -> str | None:
-        if job.spec.lane in self._control.paused:
+        if job.spec.lane in self.control.paused:
             return f"the {job.spec.lane} lane is paused"
-        queue, workers = self._queues[model], self._roster.workers(model).values()
-        obstacle = self._roster.placement(model).obstacle
+        queue, workers = self.queues[model], self.roster.workers(model).values()
+        obstacle = self.roster.placement(model).obstacle
         obstacles = [obstacle(worker, job.spec) for worker in workers if not worker.draining]
         if not obstacles:
             return "every worker is draining" if workers else "no worker is up for this model"

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from ...broker.tickets import BadTicket, Tickets
@@ -19,15 +20,15 @@ from .lookup import Found
 _INLINE_TOKENS = 2000
 
 
+@dataclass(frozen=True)
 class Results:
-    def __init__(self, tickets: Tickets, files: FileStore, threads: Threads) -> None:
-        self._tickets = tickets
-        self._threads = threads
-        self._files = files
+    tickets: Tickets
+    files: FileStore
+    threads: Threads
 
     async def ticket(self, found: Found) -> Ticket:
         try:
-            return await self._tickets.fetch(found.model.name, found.job.spec)
+            return await self.tickets.fetch(found.model.name, found.job.spec)
         except BadTicket as problem:
             raise Refusal(409, "bad_ticket", str(problem)) from None
         except OSError as error:
@@ -44,7 +45,7 @@ class Results:
         is_scored = sampling and (sampling.logprobs, sampling.prompt_logprobs) != (None, None)
         if is_scored and (names := files_named(entries)):
             try:
-                contents = await asyncio.to_thread(lambda: list(map(self._files.read, names)))
+                contents = await asyncio.to_thread(lambda: list(map(self.files.read, names)))
             except OSError as error:
                 refusal = store_refusal(error, "The log probabilities could not be read")
                 if isinstance(error, FileNotFoundError):
@@ -62,4 +63,4 @@ class Results:
             work += sum(job.positions) + (job.spec.prefill_tokens if source.options.echo else 0)
         if work <= _INLINE_TOKENS:
             return reply(source)
-        return await self._threads.run(job.spec.tenant, lambda: reply(source))
+        return await self.threads.run(job.spec.tenant, lambda: reply(source))

@@ -1,5 +1,7 @@
 """What the API offers to a protocol whose requests can name earlier jobs."""
 
+from dataclasses import dataclass
+
 from fastapi import Response
 
 from ...protocols.adapter import Stream
@@ -11,30 +13,30 @@ from .replies import Replies
 from .results import Results
 
 
+@dataclass(frozen=True)
 class Stored:
-    def __init__(self, jobs: Jobs, results: Results, replies: Replies) -> None:
-        self._jobs = jobs
-        self._results = results
-        self._replies = replies
+    jobs: Jobs
+    results: Results
+    replies: Replies
 
     async def find(self, tenant: str, job_id: str) -> Source | None:
         try:
-            found = await self._jobs.find(tenant, job_id)
+            found = await self.jobs.find(tenant, job_id)
         except Refusal:
             return None
-        return await self._results.source(found)
+        return await self.results.source(found)
 
     async def catch_up(self) -> None:
-        await self._jobs.catch_up()
+        await self.jobs.catch_up()
 
     async def cancel(self, source: Source) -> None:
-        await self._jobs.cancel(Found(source.model, source.job))
+        await self.jobs.cancel(Found(source.model, source.job))
 
     async def delete(self, source: Source) -> None:
-        await self._jobs.delete(Found(source.model, source.job))
+        await self.jobs.delete(Found(source.model, source.job))
 
     async def reply(self, source: Source) -> Response:
-        return json_response(await self._results.reply(source), headers=job_headers(source.job))
+        return json_response(await self.results.reply(source), headers=job_headers(source.job))
 
     def stream(self, source: Source, stream: Stream) -> Response:
-        return EventStream(self._replies.frames(source, stream), job_headers(source.job))
+        return EventStream(self.replies.frames(source, stream), job_headers(source.job))

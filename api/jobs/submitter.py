@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -26,35 +27,24 @@ from .preparer import PreparedJob, Preparer, Submission, Submitted, prepare_retr
 from .results import Results
 
 
+@dataclass(frozen=True)
 class Submitter:
-    def __init__(
-        self,
-        *,
-        bodies: Bodies,
-        priority: PriorityHeader,
-        threads: RequestThreads,
-        preparer: Preparer,
-        intake: Intake,
-        jobs: Jobs,
-        results: Results,
-        status: LogStatus,
-    ) -> None:
-        self._bodies = bodies
-        self._priority = priority
-        self._threads = threads
-        self._preparer = preparer
-        self._intake = intake
-        self._jobs = jobs
-        self._results = results
-        self._status = status
-        self._submitting: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+    bodies: Bodies
+    priority: PriorityHeader
+    threads: RequestThreads
+    preparer: Preparer
+    intake: Intake
+    jobs: Jobs
+    results: Results
+    status: LogStatus
+    _submitting: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     async def parse(
         self, request: Request, caller: Caller, adapter: Adapter[Any], data: bytes
     ) -> Submission:
-        body = await self._bodies.parse(caller.tenant, data, adapter.request_type)
+        body = await self.bodies.parse(caller.tenant, data, adapter.request_type)
         body.request_id = request_id(request) or body.request_id
-        priority, traceparent = self._priority.read(request), request.headers.get("traceparent")
+        priority, traceparent = self.priority.read(request), request.headers.get("traceparent")
         return Submission(caller, adapter, body, len(data), priority, traceparent=traceparent)
 
     async def submit(
@@ -67,7 +57,7 @@ class Submitter:
         body, once = submission.body, None
         if key and not submission.client_waits:
             fields = {"mode": "json", "exclude_unset": True, "exclude": {"request_id"}}
-            once = await self._threads.run(
+            once = await self.threads.run(
                 caller.tenant,
                 submission.body_bytes,
                 lambda: Idempotency.of(key, body.model_dump(**fields)),
@@ -79,7 +69,7 @@ class Submitter:
     async def submit_job(self, request: Request, caller: Caller, key: str | None) -> Found:
         """For /v1/jobs."""
         data = await self._read(request, caller, key)
-        priority, traceparent = self._priority.read(request), request.headers.get("traceparent")
+        priority, traceparent = self.priority.read(request), request.headers.get("traceparent")
 
         def parse() -> tuple[Submission, Idempotency | None]:
             job = validate(JobRequest, raw := parse_json(data))
@@ -88,32 +78,32 @@ class Submitter:
             submission = Submission(caller, adapter, body, len(data), priority, job, traceparent)
             return submission, Idempotency.of(key, raw) if key else None
 
-        return await self._submit(*await self._threads.run(caller.tenant, len(data), parse))
+        return await self._submit(*await self.threads.run(caller.tenant, len(data), parse))
 
     async def retry(self, caller: Caller, found: Found, key: str | None) -> Found:
         async def prepare() -> PreparedJob:
             if not found.job.ended:
                 raise Refusal(409, "job_not_ended", "Only a job that has ended can be retried.")
-            self._status.require_connection()
+            self.status.require_connection()
             if found.job.spec.fingerprint.tokenizer != found.model.fingerprint.tokenizer:
                 message = "The model's tokenizer has changed since the job was submitted."
                 raise Refusal(409, "bad_ticket", message)
-            return prepare_retry(caller, found, await self._results.ticket(found))
+            return prepare_retry(caller, found, await self.results.ticket(found))
 
         return await self._once(caller, Idempotency(key, found.job.id) if key else None, prepare)
 
     async def _read(self, request: Request, caller: Caller, key: str | None) -> bytes:
         """A caller that is over its rate is refused before a large body is read."""
         if int(request.headers.get("content-length", 2**53)) > SMALL_BODY_BYTES and not (
-            key and await self._jobs.lookup(Idempotency.id_for("job", caller.tenant, key))
+            key and await self.jobs.lookup(Idempotency.id_for("job", caller.tenant, key))
         ):
-            self._intake.precheck(caller)
-        return await self._bodies.read(request)
+            self.intake.precheck(caller)
+        return await self.bodies.read(request)
 
     async def _submit(self, submission: Submission, once: Idempotency | None) -> Found:
-        check = partial(self._intake.precheck, submission.caller)
+        check = partial(self.intake.precheck, submission.caller)
         return await self._once(
-            submission.caller, once, lambda: self._preparer.prepare(submission, check)
+            submission.caller, once, lambda: self.preparer.prepare(submission, check)
         )
 
     async def _once(
@@ -124,10 +114,10 @@ class Submitter:
     ) -> Found:
         job_id = Idempotency.id_for("job", caller.tenant, once and once.key)
         if once is None:
-            return await self._intake.accept(await prepare(), job_id, None)
+            return await self.intake.accept(await prepare(), job_id, None)
         async with self._submitting.setdefault(job_id, asyncio.Lock()):
-            found = await self._jobs.lookup(job_id)
-            found = found or await self._intake.accept(await prepare(), job_id, once.digest)
+            found = await self.jobs.lookup(job_id)
+            found = found or await self.intake.accept(await prepare(), job_id, once.digest)
         once.require_same(found.job.spec.request_digest)
         if found.job.deleted_at:
             message = "What was made with this Idempotency-Key has been deleted."

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from ...broker.control import Control
 from ...broker.events import Events
@@ -18,33 +19,31 @@ _TICK_S = 0.2
 _EXPIRIES_AT_ONCE = 2000
 
 
+@dataclass(frozen=True)
 class Sweeper:
     """Every replica sweeps. The fold lets only the first ending count."""
 
-    def __init__(
-        self,
-        queues: Mapping[str, JobQueue],
-        views: Mapping[str, JobView],
-        events: Events,
-        control: Control,
-        roster: Roster,
-    ) -> None:
-        self._queues = queues
-        self._views = views
-        self._events = events
-        self._status = events.status
-        self._control = control
-        self._roster = roster
-        self._abandoned: dict[str, tuple[wire.Event, float]] = {}
-        self._urged = asyncio.Event()
+    queues: Mapping[str, JobQueue]
+    views: Mapping[str, JobView]
+    events: Events
+    control: Control
+    roster: Roster
+    _abandoned: dict[str, tuple[wire.Event, float]] = field(default_factory=dict)
+    _urged: asyncio.Event = field(default_factory=asyncio.Event)
 
     def abandon(self, job_id: str, why: str) -> None:
         """Cancel a job as soon as the broker allows, even one whose `accepted` is yet to land."""
-        self._abandoned[job_id] = (wire.Cancelled(job_id, why), self._status.now() + HORIZON_S)
+        self._abandoned[job_id] = (
+            wire.Cancelled(job_id, why),
+            self.events.status.now() + HORIZON_S,
+        )
         self._urged.set()
 
     def abandon_batch(self, batch_id: str) -> None:
-        self._abandoned[batch_id] = (wire.BatchCancelled(batch_id), self._status.now() + HORIZON_S)
+        self._abandoned[batch_id] = (
+            wire.BatchCancelled(batch_id),
+            self.events.status.now() + HORIZON_S,
+        )
 
     def forget(self, job_id: str) -> None:
         self._abandoned.pop(job_id, None)
@@ -58,27 +57,27 @@ class Sweeper:
                     await self._urged.wait()
 
     def tend_queues(self) -> None:
-        for model, queue in self._queues.items():
-            taking = sum(not each.draining for each in self._roster.workers(model).values())
-            queue.tend(self._status.now(), self._control.policy, taking, self._control.paused)
+        for model, queue in self.queues.items():
+            taking = sum(not each.draining for each in self.roster.workers(model).values())
+            queue.tend(self.events.status.now(), self.control.policy, taking, self.control.paused)
 
     async def sweep(self) -> None:
         self.tend_queues()
-        now = self._status.now()
-        for model, queue in self._queues.items():
-            live, batches = self._views[model].live, self._views[model].batches
+        now = self.events.status.now()
+        for model, queue in self.queues.items():
+            live, batches = self.views[model].live, self.views[model].batches
             overdue = queue.overdue(now, _EXPIRIES_AT_ONCE)
             events: list[wire.Event] = [expiry(live[job_id]) for job_id in overdue]
             abandoned = (event for event, _ in self._abandoned.values())
             events += [each for each in abandoned if each.id in live or each.id in batches]
-            if dead := {replica for replica in queue.waiters if self._roster.is_dead(replica)}:
+            if dead := {replica for replica in queue.waiters if self.roster.is_dead(replica)}:
                 why = "The API replica on which its client waited has gone."
                 events += [
                     wire.Cancelled(j.id, why) for j in live.values() if j.spec.waiter in dead
                 ]
-            if events and self._status.connected:
+            if events and self.events.status.connected:
                 with suppress(BrokerUnavailable):
-                    await self._events.publish(model, events)
+                    await self.events.publish(model, events)
         for job_id, (_, void_after) in list(self._abandoned.items()):
-            if now > void_after and not any(job_id in each.live for each in self._views.values()):
+            if now > void_after and not any(job_id in each.live for each in self.views.values()):
                 self.forget(job_id)

@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import zlib
 from array import array
+from dataclasses import dataclass
 
 from ...broker.control import Control
 from ...broker.status import LogStatus
@@ -18,15 +19,13 @@ from .preparer import PreparedJob
 _AFFINITY_TOKENS = 64
 
 
+@dataclass(frozen=True)
 class TicketWriter:
-    def __init__(
-        self, tickets: Tickets, files: FileStore, control: Control, status: LogStatus, replica: str
-    ) -> None:
-        self._tickets = tickets
-        self._files = files
-        self._control = control
-        self._status = status
-        self._replica = replica
+    tickets: Tickets
+    files: FileStore
+    control: Control
+    status: LogStatus
+    replica: str
 
     async def write(
         self, job: PreparedJob, lane: Lane, job_id: str, request_digest: str | None = None
@@ -37,14 +36,14 @@ class TicketWriter:
         record = wire.encode(wire.Ticket(wire.VERSION, job_id, **content))
         if in_file := len(record) > wire.MAX_RECORD_BYTES:
             try:
-                name = await asyncio.to_thread(self._files.put_ticket, record)
+                name = await asyncio.to_thread(self.files.put_ticket, record)
             except OSError as error:
                 raise store_refusal(error, "The prompt could not be stored") from error
             record = wire.encode(wire.TicketHeader(wire.VERSION, job_id, name))
         model, keep = job.model.name, rendered.needs_ticket
-        offset = await self._tickets.write(model, lane, job_id, record, keep)
+        offset = await self.tickets.write(model, lane, job_id, record, keep)
 
-        policy, asked_for = self._control.policy, lane_of(job.priority)
+        policy, asked_for = self.control.policy, lane_of(job.priority)
         demoted = lane is not asked_for
         return wire.Accepted(
             id=job_id,
@@ -55,7 +54,7 @@ class TicketWriter:
             ttl_s=job.ttl_s or policy.ttl_s(asked_for),
             timeout_s=job.timeout_s or MAX_LIFE_S,
             keep_s=policy.queue.retention_s,
-            sent_at=self._status.now(),
+            sent_at=self.status.now(),
             ticket_offset=offset,
             fingerprint=job.model.fingerprint,
             prompt_lengths=tuple(map(len, rendered.prompts)),
@@ -63,7 +62,7 @@ class TicketWriter:
             n=rendered.n,
             affinity=zlib.crc32(array("I", rendered.prompts[0][:_AFFINITY_TOKENS])),
             stream=job.stream,
-            waiter=self._replica if job.client_waits else None,
+            waiter=self.replica if job.client_waits else None,
             demoted=demoted,
             request_digest=request_digest,
             metadata=job.metadata,

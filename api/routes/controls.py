@@ -51,7 +51,7 @@ def add_control_routes(
 
     def worker(worker_id: str) -> WorkerReport | None:
         return next(
-            (w for each in reports.queues() for w in each.workers if w.id == worker_id), None
+            (w for each in reports.models() for w in each.workers if w.id == worker_id), None
         )
 
     @app.post("/admin/lanes/{lane}/{action}", tags=tags)

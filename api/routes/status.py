@@ -52,7 +52,7 @@ def add_report_routes(
             broker_up=state.is_connected,
             policy=state.limits.policy,
             capacity=state.limits.capacity,
-            models=reports.queues(),
+            models=reports.models(),
             ignored_priority_headers=state.ignored_priority_headers,
         )
 
@@ -61,5 +61,5 @@ def add_report_routes(
         """For Prometheus. Only an admin's key sees the usage of other tenants."""
         caller = auth.caller(request)
         tenant = None if caller.settings.admin else caller.tenant
-        text = metrics.exposition(reports.queues(), replica(), tenant)
+        text = metrics.exposition(reports.models(), replica(), tenant)
         return Response(text, media_type=CONTENT_TYPE)

@@ -15,7 +15,7 @@ import aiohttp
 import psutil
 
 from ...bench.tables import duration, ratios, spread, table
-from ...cli.http_server import allow_all_descriptors
+from ...cli.process.http_server import allow_all_descriptors
 from ...cli.settings import DEFAULT_MAX_BODY_BYTES
 from .history import ended_jobs, write_events
 from .rig import ROUNDS, Cell, Rig, console, get, keep_alive_session, run_job

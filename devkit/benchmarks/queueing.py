@@ -14,7 +14,7 @@ import psutil
 from ...bench.tables import duration, ratios, spread, table
 from ...broker.backends.embedded import EmbeddedLog
 from ...broker.log import Log, Topic
-from ...cli.http_server import allow_all_descriptors
+from ...cli.process.http_server import allow_all_descriptors
 from ...schemas import wire
 from .celery_peer import celery_service
 from .rig import MODEL, ROUNDS, Cell, Rig, console, get, keep_alive_session, run_job, submit

@@ -3,50 +3,50 @@
 import asyncio
 from functools import partial
 
-from ..api.app import create_app
-from ..api.http.auth import Auth
-from ..api.http.incoming import Bodies
-from ..api.http.open_requests import OpenRequests, RequestLimits
-from ..api.http.priority import PriorityHeader
-from ..api.http.turns import LoopTurns, RequestThreads, Threads
-from ..api.jobs.catalog import Catalog
-from ..api.jobs.intake import Intake
-from ..api.jobs.lookup import Jobs
-from ..api.jobs.preparer import Preparer
-from ..api.jobs.replies import Replies
-from ..api.jobs.reports import Reports
-from ..api.jobs.results import Results
-from ..api.jobs.stored import Stored
-from ..api.jobs.submitter import Submitter
-from ..api.jobs.sweeper import Sweeper
-from ..api.jobs.ticket_writer import TicketWriter
-from ..api.jobs.watchers import Watchers
-from ..api.openapi import complete_document
-from ..api.routes.admin import add_admin_job_routes, add_dead_letter_routes
-from ..api.routes.controls import add_control_routes, admin_post
-from ..api.routes.dashboard import add_dashboard_routes
-from ..api.routes.inference import add_inference_routes, add_model_routes
-from ..api.routes.jobs import add_job_routes
-from ..api.routes.policy import add_policy_routes
-from ..api.routes.status import add_probe_routes, add_report_routes
-from ..api.routes.timeline import add_timeline_routes
-from ..api.routes.tokens import add_render_routes, add_token_routes
-from ..api.webhooks import WebhookSender
-from ..batches.feeder import Feeder
-from ..batches.file_routes import add_file_routes
-from ..batches.registry import Batches
-from ..batches.routes import add_batch_routes
-from ..batches.rows import BatchRows
-from ..core.queue import JobQueue
-from ..protocols.settings import Caps
-from ..schemas import wire
-from ..schemas.jobs import JobState
-from ..store.files import FileStore
-from ..store.housekeeping import keep_house
-from ..telemetry.activity import Activity
-from ..telemetry.job_log import log_ending
-from ..telemetry.metrics import Metrics, ReplicaState
-from ..text.model import Model
+from ...api.app import create_app
+from ...api.http.auth import Auth
+from ...api.http.incoming import Bodies
+from ...api.http.open_requests import OpenRequests, RequestLimits
+from ...api.http.priority import PriorityHeader
+from ...api.http.turns import LoopTurns, RequestThreads, Threads
+from ...api.jobs.catalog import Catalog
+from ...api.jobs.intake import Intake
+from ...api.jobs.lookup import Jobs
+from ...api.jobs.preparer import Preparer
+from ...api.jobs.replies import Replies
+from ...api.jobs.reports import Reports
+from ...api.jobs.results import Results
+from ...api.jobs.stored import Stored
+from ...api.jobs.submitter import Submitter
+from ...api.jobs.sweeper import Sweeper
+from ...api.jobs.ticket_writer import TicketWriter
+from ...api.jobs.watchers import Watchers
+from ...api.openapi import complete_document
+from ...api.routes.admin import add_admin_job_routes, add_dead_letter_routes
+from ...api.routes.controls import add_control_routes, admin_post
+from ...api.routes.dashboard import add_dashboard_routes
+from ...api.routes.inference import add_inference_routes, add_model_routes
+from ...api.routes.jobs import add_job_routes
+from ...api.routes.policy import add_policy_routes
+from ...api.routes.status import add_probe_routes, add_report_routes
+from ...api.routes.timeline import add_timeline_routes
+from ...api.routes.tokens import add_render_routes, add_token_routes
+from ...api.webhooks import WebhookSender
+from ...batches.feeder import Feeder
+from ...batches.file_routes import add_file_routes
+from ...batches.registry import Batches
+from ...batches.routes import add_batch_routes
+from ...batches.rows import BatchRows
+from ...core.queue import JobQueue
+from ...protocols.settings import Caps
+from ...schemas import wire
+from ...schemas.jobs import JobState
+from ...store.files import FileStore
+from ...store.housekeeping import keep_house
+from ...telemetry.activity import Activity
+from ...telemetry.job_log import log_ending
+from ...telemetry.metrics import Metrics, ReplicaState
+from ...text.model import Model
 from .log_parts import LogParts
 
 

@@ -11,35 +11,35 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..api.http.open_requests import RequestLimits
-from ..api.store_identity import claim_if_first, watch_store
-from ..broker.backends.embedded import EmbeddedLog
-from ..broker.backends.kafka import KafkaLog
-from ..broker.backends.kafka_access import KafkaAccess
-from ..broker.log import Log
-from ..broker.policy_file import PolicyFile
-from ..broker.topics import Topics, model_slug
-from ..consumers.offsets import OffsetCommitter
-from ..consumers.worker import Worker
-from ..engine.interface import Engine, EngineSettings
-from ..engine.process.client import start_engine
-from ..engine.upstream.engine import start_upstream
-from ..engine.upstream.handshake import SAMPLE, Upstream
-from ..protocols.settings import Caps
-from ..schemas.errors import BrokerUnavailable, FatalError
-from ..schemas.lanes import Lane
-from ..store.files import FileStore
-from ..store.snapshots import Snapshots
-from ..store.view import JobView
-from ..telemetry import traces
-from ..text.hub import locate
-from ..text.model import Model, load_model
+from ...api.http.open_requests import RequestLimits
+from ...api.store_identity import claim_if_first, watch_store
+from ...broker.backends.embedded import EmbeddedLog
+from ...broker.backends.kafka import KafkaLog
+from ...broker.backends.kafka_access import KafkaAccess
+from ...broker.log import Log
+from ...broker.policy_file import PolicyFile
+from ...broker.topics import Topics, model_slug
+from ...consumers.offsets import OffsetCommitter
+from ...consumers.worker import Worker
+from ...engine.interface import Engine, EngineSettings
+from ...engine.process.client import start_engine
+from ...engine.upstream.engine import start_upstream
+from ...engine.upstream.handshake import SAMPLE, Upstream
+from ...protocols.settings import Caps
+from ...schemas.errors import BrokerUnavailable, FatalError
+from ...schemas.lanes import Lane
+from ...store.files import FileStore
+from ...store.snapshots import Snapshots
+from ...store.view import JobView
+from ...telemetry import traces
+from ...text.hub import locate
+from ...text.model import Model, load_model
+from ..settings import Common, Http
+from ..siblings import WorkerRank, sibling
 from .http_server import HttpServer, Listener
 from .log_parts import LogParts
 from .probes import serve_probes
 from .replica import Replica
-from .settings import Common, Http
-from .siblings import Place, sibling
 
 logger = logging.getLogger("fairlane")
 
@@ -120,7 +120,9 @@ class Process:
         self._worker: Worker | None = None
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, http: Http | None, engine: EngineSettings | None, place: Place) -> None:
+    async def run(
+        self, http: Http | None, engine: EngineSettings | None, place: WorkerRank
+    ) -> None:
         """Until a signal comes or a part fails."""
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._end, None)
@@ -136,7 +138,9 @@ class Process:
             finally:
                 await _cancel(starting)
 
-    async def _start(self, http: Http | None, engine: EngineSettings | None, place: Place) -> None:
+    async def _start(
+        self, http: Http | None, engine: EngineSettings | None, place: WorkerRank
+    ) -> None:
         for rank in range(1, 1 if place.rank else place.size):
             await self._start_sibling(replace(place, rank=rank))
         log = await self._start_worker(place.share_of(engine)) if engine else None
@@ -149,7 +153,7 @@ class Process:
     def _is_ready(self) -> bool:
         return self._worker is not None and self._worker.is_ready
 
-    async def _start_sibling(self, place: Place) -> None:
+    async def _start_sibling(self, place: WorkerRank) -> None:
         process = await self._stack.enter_async_context(sibling(place))
 
         async def outlive() -> None:

@@ -1,15 +1,15 @@
 """Wires the parts through which an API replica or a worker uses the log."""
 
-from ..api.store_identity import follow_store
-from ..broker.client import LogClient
-from ..broker.control import Control
-from ..broker.events import Events
-from ..broker.log import Log
-from ..broker.membership import Membership
-from ..broker.tickets import Tickets
-from ..broker.topics import Topics
-from ..store.files import FileStore
-from ..store.view import JobView
+from ...api.store_identity import follow_store
+from ...broker.client import LogClient
+from ...broker.control import Control
+from ...broker.events import Events
+from ...broker.log import Log
+from ...broker.membership import Membership
+from ...broker.tickets import Tickets
+from ...broker.topics import Topics
+from ...store.files import FileStore
+from ...store.view import JobView
 
 
 class LogParts:

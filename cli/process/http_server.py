@@ -11,7 +11,7 @@ from typing import Any, cast
 import uvicorn
 from fastapi import FastAPI
 
-from ..schemas.errors import FatalError
+from ...schemas.errors import FatalError
 from .http_connection import Connection
 
 
