@@ -119,7 +119,7 @@ class _Feed:
         self._feeder = feeder
         self._batch = batch
         self._unread: Iterator[StoredRow] | None = None
-        # BatchRows that were read and are perhaps not yet fed, and the position of the first.
+        # Rows that were read and are perhaps not yet fed, and the position of the first.
         self._rows: deque[StoredRow] = deque()
         self._position = 0
         self._collected_at = time.monotonic()

@@ -89,7 +89,7 @@ def add_batch_routes(
 
     @app.post("/v1/batches/{batch_id}/cancel", tags=tags)
     async def cancel_batch(request: Request, batch_id: str) -> Response:
-        """BatchRows that have finished are kept. Safe to repeat."""
+        """Rows that have finished are kept. Safe to repeat."""
         await batches.cancel(found := await batches.find(auth.tenant(request), batch_id))
         return json_response(public(found))
 
@@ -126,7 +126,7 @@ def add_batch_routes(
 
 
 async def _model_for(files: FileStore, served: Collection[str], tenant: str, upload: Upload) -> str:
-    """The first model in the file that is served. BatchRows that name another fail alone."""
+    """The first model in the file that is served. Rows that name another fail alone."""
 
     def sniff() -> str | None:
         name = Uploads.content(tenant, upload.id)
