@@ -1,5 +1,6 @@
 """Reads a file of requests in the format of OpenAI's Batch API."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator
 from typing import IO, Any, NamedTuple
@@ -7,7 +8,9 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from ..schemas.wire import LineError
-from ..store.text_files import UnreadableText, open_text
+from ..store.text_files import UnreadableText, encoding_of, open_text
+
+logger = logging.getLogger("fairlane.batches")
 
 MAX_CUSTOM_ID = 512
 
@@ -54,10 +57,13 @@ def lines_of(file: IO[bytes], max_chars: int) -> Iterator[tuple[int, str, bool]]
 
 
 def read_rows(
-    file: IO[bytes], urls: Collection[str], max_body_bytes: int
+    file: IO[bytes], urls: Collection[str], max_body_bytes: int, name: str = "a batch's input"
 ) -> Iterator[Row | LineError]:
+    """`name` is what the log calls the file."""
     first_use: dict[str, int] = {}
     try:
+        if (encoding := encoding_of(file)) != "UTF-8":
+            logger.info("reading %s as %s", name, encoding)
         for number, text, is_cut in lines_of(file, max_body_bytes + _ENVELOPE_CHARS):
             row = _oversized(number, text, urls) if is_cut else _row(number, text, urls)
             if isinstance(row, Row):
@@ -68,7 +74,7 @@ def read_rows(
                     row = row._replace(body=None)
             yield row
     except UnreadableText as error:
-        yield LineError("invalid_encoding", str(error), None, error.line)
+        yield LineError("invalid_encoding", str(error))
 
 
 def _row(number: int, text: str, urls: Collection[str]) -> Row | LineError:

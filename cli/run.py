@@ -6,9 +6,9 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
@@ -110,6 +110,7 @@ def _schema(path: Path) -> dict[str, Any]:
 
     try:
         with path.open("rb") as file:
+            _say_encoding(path, file)
             schema = from_json(open_text(file).read(), allow_inf_nan=False)
     except (OSError, ValueError, UnreadableText) as error:
         raise FatalError(f"--schema {path} cannot be read as JSON: {error}") from None
@@ -125,11 +126,22 @@ def _load(work: "Work", task: "RequestsTask | TableTask", path: Path, model: str
         with path.open("rb") as file:
             if not file.seekable():
                 raise FatalError("it is a pipe, and must be a file that can be read again")
+            _say_encoding(path, file)
             work.load(task.requests(file), model)
     except (FatalError, UnreadableText) as error:
         raise FatalError(f"{path}: {error}") from None
     if not work.total:
         raise FatalError(f"{path} has no rows")
+
+
+def _say_encoding(path: Path, file: IO[bytes]) -> None:
+    """Any other 8-bit encoding passes for Windows-1252, and only the user can tell."""
+    from ..store.text_files import UnreadableText, encoding_of
+
+    # A workbook has none.
+    with suppress(UnreadableText):
+        if (encoding := encoding_of(file)) != "UTF-8":
+            click.echo(f"Reading {path} as {encoding}", err=True)
 
 
 def _run(

@@ -2,61 +2,52 @@
 
 import codecs
 import io
+import json
 import re
 from typing import IO
 
-_CHUNK_BYTES = 1024 * 1024
+from charset_normalizer import from_bytes
 
-# How `surrogateescape` marks a byte that is not UTF-8, and what is UTF-8 beyond ASCII.
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
-_BEYOND_ASCII = re.compile("[^\0-\x7f\udc80-\udcff]")
+_CHUNK_BYTES = 64 * 1024
 
 
 class UnreadableText(Exception):
-    def __init__(self, message: str, line: int | None = None) -> None:
-        super().__init__(message)
-        self.line = line
+    pass
 
 
 def open_text(file: IO[bytes]) -> io.TextIOWrapper:
     """UTF-8, UTF-16 or Windows-1252. Every line end reads as a line feed, and U+2028 is not one."""
-    start = file.read(4)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif start.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise UnreadableText("The file is compressed or a workbook, not text.")
-    elif b"\0" in start[:2]:
-        encoding = "utf-16-le" if start[0] else "utf-16-be"
-    else:
-        encoding = _eight_bit(file)
-    if encoding != "utf-8-sig":
-        _check(file, encoding)
-    file.seek(0)
-    return io.TextIOWrapper(file, encoding)
-
-
-def _eight_bit(file: IO[bytes]) -> str:
-    file.seek(0)
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    lines, first_bad_line, has_utf8, chunk = 1, None, False, b"..."
-    while chunk:
-        text = decoder.decode(chunk := file.read(_CHUNK_BYTES), final=not chunk)
-        if not text.isascii():
-            has_utf8 = has_utf8 or bool(_BEYOND_ASCII.search(text))
-            if not first_bad_line and (bad := _NOT_UTF8.search(text)):
-                first_bad_line = lines + text.count("\n", 0, bad.start())
-        lines += text.count("\n")
-    if first_bad_line and has_utf8:
-        message = f"Line {first_bad_line} is not UTF-8, though other text in the file is."
-        raise UnreadableText(f"{message} Save it all as UTF-8.", first_bad_line)
-    return "cp1252" if first_bad_line else "utf-8-sig"
-
-
-def _check(file: IO[bytes], encoding: str) -> None:
-    file.seek(0)
+    encoding = encoding_of(file)
+    codec = "utf-8-sig" if encoding == "UTF-8" else encoding
+    # A bad byte is reported now, and not once the caller has acted on half of the file.
     try:
-        for _ in codecs.iterdecode(iter(lambda: file.read(_CHUNK_BYTES), b""), encoding):
+        for _ in codecs.iterdecode(iter(lambda: file.read(_CHUNK_BYTES), b""), codec):
             pass
     except UnicodeError:
-        message = "The file is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8."
-        raise UnreadableText(message) from None
+        raise UnreadableText(f"The file is not all {encoding} text. Save it as UTF-8.") from None
+    file.seek(0)
+    return io.TextIOWrapper(file, codec)
+
+
+def encoding_of(file: IO[bytes]) -> str:
+    """A name for people, which Python knows too. Leaves the file at its start."""
+    file.seek(0)
+    start, sample = file.read(4), _first_beyond_ascii(file)
+    file.seek(0)
+    if start.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
+        raise UnreadableText("The file is compressed or a workbook, not text.")
+    # Most 8-bit text is valid UTF-16 too, so `from_bytes` would take "€5" for Chinese.
+    if (wide := json.detect_encoding(start[:2])) != "utf-8":
+        return wide.upper()
+    # With no chunk to score, valid UTF-8 always wins, however unlike prose it looks.
+    found = from_bytes(sample, steps=1, chunk_size=0, cp_isolation=["utf_8", "cp1252"]).best()
+    return "Windows-1252" if found and found.encoding == "cp1252" else "UTF-8"
+
+
+def _first_beyond_ascii(file: IO[bytes]) -> bytes:
+    """The first such character, wherever it is. The whole file may be too large to hold."""
+    file.seek(0)
+    while chunk := file.read(_CHUNK_BYTES):
+        if not chunk.isascii():
+            return next(re.finditer(rb"[\x80-\xff][\x80-\xbf]{0,3}", chunk + file.read(3)))[0]
+    return b""

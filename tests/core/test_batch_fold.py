@@ -122,7 +122,7 @@ def test_a_file_of_requests_reads_the_same_however_it_was_saved(encoding, ending
     assert read((ending.join(LINES) + ending).encode(encoding)) == read("\n".join(LINES).encode())
 
 
-def test_a_file_in_two_encodings_is_refused_by_line():
+def test_a_file_in_two_encodings_is_refused():
     data = LINES[0].encode() + b"\n" + LINES[1].encode("cp1252")
     (error,) = read_rows(io.BytesIO(data), [URL], 1000)
-    assert (error.code, error.line) == ("invalid_encoding", 2)
+    assert (error.code, "not all UTF-8" in error.message) == ("invalid_encoding", True)
