@@ -141,3 +141,16 @@ def test_a_leading_space_survives_a_sentencepiece_decoder():
     tokenizer = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1, "c": 2}, "c"))
     tokenizer.decoder = decoders.Metaspace()
     assert stream(tokenizer, [1, 2, 0], prompt=[0])[0] == [" b", "c", " a"]
+
+
+def test_bytes_that_make_no_character_neither_fail_nor_take_text_back():
+    """tokenizers' own DecodeStream raises here: the whole run of bytes now decodes otherwise."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"b": 256}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
+    assert stream(tokenizer, [*"é".encode(), 0xFF, 256])[0] == ["", "é", "", "\ufffdb"]
+
+
+def test_a_prompt_that_ends_in_a_broken_character_is_not_repeated(model):
+    prompt, answer = (model.tokenizer.encode(text).ids for text in ("it is \ufffd", " ok"))
+    assert "".join(stream(model.tokenizer, answer, prompt)[0]) == " ok"
