@@ -57,3 +57,11 @@ $(BIN)/pip:
 .venv/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch .venv/.installed $@
+
+# Without torch, in an environment of its own: see docs/install.md.
+LIGHT ?= .venv-light
+.PHONY: install-light
+install-light:
+	$(PYTHON) -m venv $(LIGHT)
+	$(LIGHT)/bin/pip install --constraint constraints.txt --requirement requirements-light.txt
+	$(LIGHT)/bin/pip install --no-deps .

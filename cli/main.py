@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from ..engine.interface import EngineSettings
+from ..engine.process.client import require_engine
 from ..schemas.errors import FatalError, StartOver
 from .bench import bench
 from .controls import files, lanes, policy, status, workers
@@ -65,6 +66,8 @@ def _pick(kind: type[_Settings], flags: dict[str, Any]) -> _Settings:
 
 
 def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
+    if worker and not flags["upstream"]:
+        require_engine("--upstream")
     # Imported here to keep --help quick.
     import uvloop
 
@@ -123,6 +126,11 @@ def main() -> None:
         sys.exit(error.exit_code)
     except FatalError as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as error:
+        # The light install leaves it out.
+        if not str(error.name).startswith("matplotlib"):
+            raise
+        sys.exit("error: --plot needs matplotlib; run `pip install matplotlib`")
     except click.Abort:
         sys.exit(130)
 

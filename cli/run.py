@@ -1,6 +1,7 @@
 """`fairlane run`: a file in, a file out."""
 
 import asyncio
+import os
 import shutil
 import sqlite3
 import sys
@@ -12,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import click
 
+from ..engine.process.client import require_engine
 from ..schemas.errors import FatalError
 from .own_service import own_service
 from .settings import DEFAULT_MODEL, OutputPath, flag
@@ -50,6 +52,9 @@ def run(file: Path, output: Path, url: str | None, api_key: str | None, **flags:
     if output == Path("-") or (output.exists() and output.samefile(file)):
         raise click.UsageError("--output must be a file other than the input")
     task, began = _task(file, output, has_url=bool(url), **flags), time.monotonic()
+    # The service that it starts inherits this variable, and then has no engine of its own.
+    if not (url or os.environ.get("FAIRLANE_UPSTREAM")):
+        require_engine("--url")
     folder = output.with_name(f"{output.name}.fairlane")
     with _explained(folder):
         work = Work(folder)

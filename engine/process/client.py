@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 
 from ...core.ledger import Ledger
@@ -16,6 +17,15 @@ from ..interface import EngineCrashed, EngineSettings, Limits, Report, Request, 
 from .channel import HEADER_BYTES, Abort, Add, OnTrial, SetShares, frame
 
 COMMAND = [sys.executable, "-P", "-m", str(__package__)]
+
+
+def require_engine(alternative: str) -> None:
+    """Refuses in an install without torch. `alternative` is the flag that needs no engine."""
+    if not find_spec("torch"):
+        raise FatalError(
+            "the built-in engine needs torch, which is not installed; run `pip install torch`, "
+            f"or use a running server with {alternative}"
+        )
 
 
 class EngineClient:
