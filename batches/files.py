@@ -76,7 +76,7 @@ class BatchFiles:
         with tempfile.TemporaryFile() as upload, tempfile.TemporaryFile() as spool:
             upload.writelines(self._files.chunks(Uploads.content(spec.tenant, spec.input_file_id)))
             upload.seek(0)
-            rows = read_rows(upload, [spec.url], max_body_bytes)
+            rows = read_rows(upload, [spec.url], max_body_bytes, spec.id)
             places, errors = _spooled(rows, ADAPTERS[spec.url].prompt_fields, only, spool)
             if errors:
                 return wire.BatchFailed(spec.id, tuple(errors))
