@@ -3,11 +3,13 @@
 import asyncio
 import json
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ..schemas.errors import FatalError
 from .settings import OutputPath, flag
 
 _POSITIVE = click.IntRange(min=1)
@@ -36,6 +38,8 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--plot", type=OutputPath(".png", ".svg", ".pdf"), help="Draw the results.")
 def bench(json_path: Path | None, plot: Path | None, workload: str, **flags: Any) -> None:
     """Measure a server's throughput, and its chat latency under an offline backlog."""
+    if plot and not find_spec("matplotlib"):
+        raise FatalError("--plot needs matplotlib; run `pip install matplotlib`")
     from rich.console import Console
 
     from ..bench import tables

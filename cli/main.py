@@ -126,11 +126,6 @@ def main() -> None:
         sys.exit(error.exit_code)
     except FatalError as error:
         sys.exit(f"error: {error}")
-    except ModuleNotFoundError as error:
-        # The light install leaves it out.
-        if not str(error.name).startswith("matplotlib"):
-            raise
-        sys.exit("error: --plot needs matplotlib; run `pip install matplotlib`")
     except click.Abort:
         sys.exit(130)
 

@@ -3,7 +3,6 @@
 import csv
 import os
 import re
-import runpy
 import subprocess
 import sys
 import tomllib
@@ -70,9 +69,9 @@ def test_asking_for_the_engine_says_what_to_install(tmp_path, words, alternative
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
 
 
-def test_asking_for_a_plot_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    monkeypatch.setattr(cli, "fairlane", lambda **_: runpy.run_path(ROOT / "bench" / "plots.py"))
+def test_asking_for_a_plot_says_what_to_install_before_the_run(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setattr(sys, "argv", ["fairlane", "bench", "--plot", str(tmp_path / "a.png")])
     with pytest.raises(SystemExit, match="`pip install matplotlib`"):
         cli.main()
 
