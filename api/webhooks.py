@@ -15,6 +15,7 @@ from ..broker.control import Control
 from ..broker.events import Events
 from ..core.notices import Notice
 from ..core.roster import Roster
+from ..protocols.registry import subject_of
 from ..schemas import wire
 from ..schemas.errors import BrokerUnavailable
 from ..schemas.policy import Webhook
@@ -39,10 +40,8 @@ _SETTLE_S = 1.5
 def signed(notice: Notice, key: bytes, now: float) -> tuple[dict[str, str], bytes]:
     """Headers and body, as the Standard Webhooks specification has them."""
     digest = hashlib.sha256(f"{notice.id} {notice.at}".encode()).hexdigest()[:32]
-    is_response = notice.type.startswith("response.")
-    subject = notice.id.replace("job_", "resp_") if is_response else notice.id
     event = {"id": f"evt_{digest}", "object": "event", "created_at": int(notice.at)}
-    body = wire.encode(event | {"type": notice.type, "data": {"id": subject}})
+    body = wire.encode(event | {"type": notice.type, "data": {"id": subject_of(notice)}})
     signature = hmac.digest(key, f"wh_{digest}.{int(now)}.".encode() + body, "sha256")
     return {
         "content-type": "application/json",

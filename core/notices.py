@@ -3,7 +3,6 @@
 import msgspec
 
 from ..schemas.batches import BatchState
-from ..schemas.jobs import JobState, Status
 
 
 class Notice(msgspec.Struct, frozen=True, gc=False):
@@ -12,18 +11,6 @@ class Notice(msgspec.Struct, frozen=True, gc=False):
     tenant: str
     type: str
     at: float
-
-
-def notice_of_job(job: JobState) -> Notice | None:
-    if job.finished_at is None or job.spec.notify is None:
-        return None
-    ending = str(job.status)
-    if job.spec.notify == "response":
-        if job.status is Status.EXPIRED:
-            ending = "failed"
-        elif job.status is Status.COMPLETED and job.choices[0].finish_reason == "length":
-            ending = "incomplete"
-    return Notice(job.id, job.spec.tenant, f"{job.spec.notify}.{ending}", job.finished_at)
 
 
 def notice_of_batch(batch: BatchState) -> Notice | None:

@@ -11,7 +11,7 @@ from typing import Annotated, Generic, Literal, NamedTuple, Protocol, TypeVar
 from fastapi import FastAPI, Query, Request, Response
 
 from ..schemas.errors import Refusal
-from ..schemas.jobs import Delta, Status
+from ..schemas.jobs import Delta, JobState, Status
 from ..schemas.replies import Json
 from ..schemas.requests import GenerationRequest, StreamOptions
 from ..schemas.wire import Route
@@ -102,6 +102,13 @@ class Adapter(ABC, Generic[_Request]):
 
     def stream(self, source: Source, options: StreamOptions | None) -> Stream:
         return ChunkStream(self.format(source, streamed=True), options)
+
+    def public_id(self, job_id: str) -> str:
+        return job_id
+
+    def public_status(self, job: JobState) -> str:
+        """Of a job that has ended."""
+        return job.status
 
     def add_routes(
         self, app: FastAPI, tenant_of: Callable[[Request], str], jobs: StoredJobs

@@ -1,7 +1,9 @@
-"""The protocols that are served."""
+"""The protocols that are served, and what their webhooks say."""
 
 from typing import Any
 
+from ..core.notices import Notice
+from ..schemas.jobs import JobState
 from ..schemas.wire import Route
 from .adapter import Adapter
 from .chat.adapter import Chat
@@ -12,3 +14,18 @@ from .responses.adapter import Responses
 _ALL = (Chat(), Completions(), Responses(), Generate())
 
 ADAPTERS: dict[Route, Adapter[Any]] = {adapter.url: adapter for adapter in _ALL}
+_BY_WEBHOOK_KIND: dict[str, Adapter[Any]] = {adapter.webhook_kind: adapter for adapter in _ALL}
+
+
+def notice_of_job(job: JobState) -> Notice | None:
+    """The webhook that a job's ending calls for."""
+    if job.finished_at is None or (kind := job.spec.notify) is None:
+        return None
+    status = _BY_WEBHOOK_KIND[kind].public_status(job)
+    return Notice(job.id, job.spec.tenant, f"{kind}.{status}", job.finished_at)
+
+
+def subject_of(notice: Notice) -> str:
+    """The id by which the client knows what has ended."""
+    adapter = _BY_WEBHOOK_KIND.get(notice.type.partition(".")[0])
+    return adapter.public_id(notice.id) if adapter else notice.id

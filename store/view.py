@@ -18,7 +18,7 @@ import msgspec
 
 from ..core.batch_fold import fold_batch, is_due, note_row
 from ..core.fold import fold
-from ..core.notices import Notice, notice_of_batch, notice_of_job
+from ..core.notices import Notice, notice_of_batch
 from ..schemas import wire
 from ..schemas.batches import BatchState
 from ..schemas.errors import FatalError, Refusal, StartOver
@@ -74,6 +74,8 @@ class JobView:
         self.batch_listener: Callable[[BatchState], None] = lambda batch: None
         # Webhooks that are owed, oldest first.
         self.notices: dict[str, Notice] = {}
+        # An API replica sets this, since a job's webhook is in the words of its protocol.
+        self.notice_of_job: Callable[[JobState], Notice | None] = lambda job: None
         self.events_folded = self.events_saved = 0
         # False while the disk refuses writes.
         self.is_writable = True
@@ -294,7 +296,7 @@ class JobView:
         for listener in self.listeners:
             listener(job, event)
         if not isinstance(event, wire.Output):
-            self._owe(notice_of_job(job))
+            self._owe(self.notice_of_job(job))
             if job.spec.row and (batch := self.batches.get(job.spec.row.batch)):
                 note_row(batch, job)
                 self._batch_changed(batch)

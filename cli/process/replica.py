@@ -38,6 +38,7 @@ from ...batches.registry import Batches
 from ...batches.routes import add_batch_routes
 from ...batches.rows import BatchRows
 from ...core.queue import JobQueue
+from ...protocols.registry import notice_of_job
 from ...protocols.settings import Caps
 from ...schemas import wire
 from ...schemas.jobs import JobState
@@ -114,6 +115,7 @@ class Replica:
         self._background: list[Feeder | WebhookSender | Sweeper] = [sweeper]
         for model in models:
             name, view = model.name, views[model.name]
+            view.notice_of_job = notice_of_job
             view.listeners.append(partial(self._on_change, name))
             rows[name] = BatchRows(
                 model=model,

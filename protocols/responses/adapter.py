@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request
 from msgspec.structs import replace
 
 from ...schemas.errors import Refusal, invalid
-from ...schemas.jobs import Status
+from ...schemas.jobs import JobState, Status
 from ...schemas.replies import Json
 from ...schemas.requests import StreamOptions
 from ...schemas.wire import Route
@@ -18,7 +18,7 @@ from ..output import Source
 from ..rendering import Rendered, Renderer
 from ..unsupported import refuse_unsupported
 from .input import as_chat, items_of, own_field_names, repeated_settings
-from .output import EventWriter, history_after, whole_response
+from .output import EventWriter, ended_status, history_after, response_id, whole_response
 from .request import ResponsesRequest
 from .routes import add_response_routes, find_response
 
@@ -88,6 +88,12 @@ class Responses(Adapter[ResponsesRequest]):
 
     def stream(self, source: Source, options: StreamOptions | None) -> Stream:
         return EventWriter(source)
+
+    def public_id(self, job_id: str) -> str:
+        return response_id(job_id)
+
+    def public_status(self, job: JobState) -> str:
+        return ended_status(job)
 
     def add_routes(
         self, app: FastAPI, tenant_of: Callable[[Request], str], jobs: StoredJobs

@@ -28,12 +28,18 @@ _NEVER_SET = dict.fromkeys(
 )
 
 
-def response_id(job: JobState) -> str:
-    return _RESPONSE + job.id.removeprefix(_JOB)
+def response_id(job_id: str) -> str:
+    return _RESPONSE + job_id.removeprefix(_JOB)
 
 
 def job_id(response: str) -> str | None:
     return _JOB + response.removeprefix(_RESPONSE) if response.startswith(_RESPONSE) else None
+
+
+def ended_status(job: JobState) -> str:
+    if job.status is Status.COMPLETED:
+        return "incomplete" if job.choices[0].finish_reason == "length" else "completed"
+    return "cancelled" if job.status is Status.CANCELLED else "failed"
 
 
 def whole_response(source: Source) -> Json:
@@ -106,7 +112,7 @@ class EventWriter:
     def response(self, status: str) -> Json:
         source = self._source
         return {
-            "id": response_id(source.job),
+            "id": response_id(source.job.id),
             "object": "response",
             "created_at": int(source.job.created_at),
             "completed_at": None,
@@ -125,16 +131,13 @@ class EventWriter:
         job = self._source.job
         for item in self._items:
             item.status = item.status.replace("in_progress", "incomplete")
-        if job.status is Status.CANCELLED:
-            response = self.response("cancelled")
-        elif job.error:
-            error = {"code": job.error.code, "message": job.error.message}
-            response = self.response("failed") | {"error": error}
-        elif job.choices[0].finish_reason == "length":
-            details = {"reason": "max_output_tokens"}
-            response = self.response("incomplete") | {"incomplete_details": details}
-        else:
-            response = self.response("completed") | {"completed_at": int(job.finished_at or 0)}
+        response = self.response(status := ended_status(job))
+        if status == "failed" and job.error:
+            response["error"] = {"code": job.error.code, "message": job.error.message}
+        elif status == "incomplete":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        elif status == "completed":
+            response["completed_at"] = int(job.finished_at or 0)
         output = list(map(self._item_json, self._items))
         counts = (job.spec.prompt_tokens, sum(job.positions), job.cached_tokens)
         usage = token_usage(*counts) if job.attempt else None
