@@ -5,32 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from fairlane.schemas.policy import hash_key
 
 from ..deployment import ENDLESS, eventually
-
-POLICY = f"""
-[tenants.ops]
-keys = ["sk-ops"]
-admin = true
-
-[tenants.acme]
-keys = ["sk-acme", "{hash_key("sk-acme-2")}"]
-default_lane = "batch"
-max_lane = "standard"
-
-[tenants.metered]
-keys = ["sk-metered", "sk-metered-2"]
-requests_per_minute = 2
-max_queued = 3
-"""
-
-
-def configured(deployment, text=POLICY):
-    path = deployment.folder / "policy.toml"
-    path.write_text(text)
-    return path
-
-
-def accepts(api, key):
-    return api.get("/v1/models", headers={"Authorization": f"Bearer {key}"}).is_success
+from ..policies import POLICY, accepts, configured
 
 
 def test_keys_decide_who_sees_and_may_do_what(deployment):

@@ -26,7 +26,7 @@ from fairlane.broker.topics import Topics
 from fairlane.schemas.errors import RecordTooLarge
 from fairlane.schemas.lanes import Lane
 
-from ..batches.test_batches import ended, line, results, start
+from ..batching import ended, line, results, start
 from ..deployment import Deployment, eventually
 
 

@@ -19,7 +19,7 @@ from fairlane.schemas import wire
 from fairlane.schemas.lanes import Lane
 from fairlane.store.files import FileStore, WrongStore
 
-from ..batches.test_batches import ended, line, results, start, when
+from ..batching import ended, line, results, start, when
 from ..builders import FINGERPRINT, accepted
 from ..deployment import eventually
 from ..in_process import offer, replica, until

@@ -4,27 +4,16 @@ import random
 
 import pytest
 
-from fairlane.bench.scenario import Hardware, Scenario, Traffic
-from fairlane.bench.simulator import Simulation
+from fairlane.bench.scenario import Traffic
 from fairlane.core.fold import fold
 from fairlane.schemas import wire
 from fairlane.schemas.flows import DEFAULT_WEIGHTS, Flow
 from fairlane.schemas.lanes import Lane
-from fairlane.schemas.policy import parse_policy
 
 from ..builders import queued
+from ..simulations import world
 
 CHAT, STANDARD, BATCH = (Flow(lane, "a") for lane in Lane)
-NO_EXPIRY = {"lanes": {"interactive": {"ttl_s": 80_000}, "standard": {"ttl_s": 80_000}}}
-
-
-def world(traffic=(), workers=1, slots=8, policy=None, duration_s=60, seed=0, **hardware):
-    policy = parse_policy(NO_EXPIRY | (policy or {}))
-    return Simulation(
-        Scenario(
-            tuple(traffic), workers, duration_s, policy, Hardware(slots, **hardware), seed=seed
-        )
-    )
 
 
 def keep_backlogged(simulation, shapes, seconds, rng):

@@ -11,7 +11,7 @@ from fairlane.schemas.flows import Flow, ShareRules
 from fairlane.schemas.lanes import Lane
 from fairlane.schemas.requests import MAX_CHOICES
 
-from .test_fairness import world
+from ..simulations import world
 
 CHAT, STANDARD, BATCH = Lane
 A, B, C = (Flow(CHAT, name) for name in "abc")

@@ -12,8 +12,8 @@ from fairlane.core.policy_secrets import expand_secrets
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.policy import InvalidPolicy, hash_key, parse_policy, parse_policy_file
 
-from ..api.test_tenants import POLICY, accepts, configured
 from ..deployment import eventually
+from ..policies import POLICY, accepts, configured
 
 FILE = '[tenants.a]\nkeys = ["old", "kept"]\n[tenants.b]\nkeys = ["b"]\n'
 ROTATED = FILE.replace('"old"', '"new"')

@@ -1,6 +1,5 @@
 """The engine against transformers."""
 
-import copy
 import ctypes
 import dataclasses
 import platform
@@ -20,6 +19,7 @@ from fairlane.schemas.errors import FatalError
 from fairlane.text.hub import locate
 
 from ..builders import request
+from ..engines import engine_for, mixed_requests
 
 # Family, changes to its config, and whether the native kernels take it.
 MODELS = [
@@ -34,22 +34,6 @@ MODELS = [
 ]
 # The second has AVX without its integer instructions, and so takes the portable code.
 TARGETS = ["native", *(["sandybridge", "x86-64"] if platform.machine() == "x86_64" else [])]
-
-
-def engine_for(model, **settings):
-    defaults = {"kv_cache_memory_bytes": 2**23}
-    return loader.build_engine(copy.deepcopy(model), EngineSettings("", **defaults | settings))
-
-
-def mixed_requests(count=7, **sampling):
-    rng = random.Random(1)
-    lengths = [1, 16, 17, 75, 33, 5, 48]
-    return [
-        request(
-            n, rng.choices(range(3, 200), k=lengths[n]), 20 + n, (0, 5, 10)[n % 3], n, **sampling
-        )
-        for n in range(count)
-    ]
 
 
 @pytest.mark.parametrize(("family", "changes", "native"), MODELS)

@@ -10,15 +10,14 @@ import pytest
 import torch
 import transformers
 
-from devkit.tiny import tiny_model
-from fairlane.cli.run import run
+from devkit.tiny import run, tiny_model
 from fairlane.engine.interface import EngineSettings
 from fairlane.engine.models import loader
 from fairlane.schemas.scores import Rows
 from fairlane.text.grammars import Constraint, grammar_of
 
 from ..builders import request
-from .test_engine import engine_for, mixed_requests
+from ..engines import engine_for, mixed_requests
 
 TIGHT = {"max_model_len": 112, "max_num_seqs": 4, "max_num_batched_tokens": 13}
 

@@ -8,7 +8,7 @@ import openai
 import psutil
 import pytest
 
-from ..batches.test_batches import ended, line, results, start
+from ..batching import ended, line, results, start
 from ..deployment import ENDLESS, Deployment, eventually, streamed_text, text_of
 from ..mock_upstream import chunk, mock_upstream
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from ..batches.test_batches import ended, line, results, start, when
+from ..batching import ended, line, results, start, when
 from ..deployment import Api, Deployment, eventually
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

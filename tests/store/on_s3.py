@@ -9,7 +9,7 @@ from devkit.local import free_port, is_listening
 from devkit.processes import Server
 from fairlane.store.files import FileStore
 
-from ..batches.test_batches import ended, line, results, start, when
+from ..batching import ended, line, results, start, when
 from ..deployment import Deployment, eventually
 
 
