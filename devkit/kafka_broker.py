@@ -1,6 +1,7 @@
 """A real Apache Kafka on 127.0.0.1, run from Apache's jars on Maven Central."""
 
 import base64
+import fcntl
 import hashlib
 import os
 import shutil
@@ -18,6 +19,8 @@ from typing import Self
 from .local import CACHE, free_port, is_listening, require, stop
 
 _POM = Path(__file__).with_name("kafka-pom.xml")
+_JAVA = ["java", "-Xmx512m", "-XX:+UseSerialGC"]
+_BRIEF = ["-XX:TieredStopAtLevel=1"]
 
 
 def _jars() -> Path:
@@ -36,6 +39,24 @@ def _jars() -> Path:
     return folder
 
 
+def _class_archive() -> Path:
+    """Kafka's classes, parsed and verified once by a trial start. Java ignores an unfit archive."""
+    version = subprocess.run(["java", "--version"], capture_output=True, check=True).stdout
+    archive = Path(f"{_jars()}-{hashlib.sha256(version).hexdigest()[:12]}.jsa")
+    with archive.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not archive.exists():
+            trial, partial = KafkaBroker(), archive.with_suffix(".part")
+            trial.broker_flags = [*_BRIEF, f"-XX:ArchiveClassesAtExit={partial}"]
+            partial.unlink(missing_ok=True)
+            with trial:
+                stop(trial.process, 120)
+            # A JVM that wrote none leaves an empty one, so that it is not asked again.
+            partial.touch()
+            partial.rename(archive)
+    return archive
+
+
 def _new_cluster_id() -> str:
     return base64.urlsafe_b64encode(b"\0" + os.urandom(15)).decode().rstrip("=")
 
@@ -50,8 +71,9 @@ class KafkaBroker:
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.controller = f"127.0.0.1:{free_port()}"
-        self._jvm_flags = ["-Xmx512m", "-XX:+UseSerialGC", *["-XX:TieredStopAtLevel=1"] * brief]
+        self._is_brief = brief
         # These may be changed before the block is entered.
+        self.broker_flags: list[str] = []
         self.format_flags = ["-t", _new_cluster_id()]
         self.listeners = {"PLAINTEXT": self.address}
         self.advertised: dict[str, str] = {}
@@ -65,7 +87,9 @@ class KafkaBroker:
         if is_listening(self.port):
             raise RuntimeError(f"port {self.port} is in use")
         require("java", "default-jre-headless")
-        self._java = ["java", *self._jvm_flags, "-cp", f"{_jars()}/*"]
+        self._java = [*_JAVA, "-cp", os.pathsep.join(sorted(map(str, _jars().iterdir())))]
+        if self._is_brief:
+            self._java += [*_BRIEF, f"-XX:SharedArchiveFile={_class_archive()}"]
         self._folder = Path(tempfile.mkdtemp(prefix="fairlane-kafka-"))
         self._properties = self._folder / "server.properties"
         self._properties.write_text(self._all_settings())
@@ -81,9 +105,8 @@ class KafkaBroker:
     def start(self) -> None:
         output = self._folder / "output.log"
         with output.open("wb") as sink:
-            self.process = subprocess.Popen(
-                [*self._java, "kafka.Kafka", self._properties], stdout=sink, stderr=sink
-            )
+            command = [*self._java, *self.broker_flags, "kafka.Kafka", self._properties]
+            self.process = subprocess.Popen(command, stdout=sink, stderr=sink)
         deadline = time.monotonic() + 120
         while not is_listening(self.port):
             if self.process.poll() is not None or time.monotonic() > deadline:
