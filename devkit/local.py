@@ -8,10 +8,18 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from .forks import Fork
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fairlane"
 
 
-_PORTS = iter(random.sample(range(10_000, 30_000), 20_000))
+def _own_ports() -> range:
+    """Parallel tests get ranges of their own, since a port is chosen well before it is bound."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    return range(10_000 + worker, 30_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+
+
+_PORTS = iter(random.sample(_own_ports(), len(_own_ports())))
 
 
 def free_port() -> int:
@@ -37,7 +45,7 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def stop(process: subprocess.Popen[bytes], patience_s: float = 20) -> None:
+def stop(process: subprocess.Popen[bytes] | Fork, patience_s: float = 20) -> None:
     process.terminate()
     try:
         process.wait(patience_s)

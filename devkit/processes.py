@@ -9,29 +9,42 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
+from .forks import Fork
 from .local import free_port, stop
 
 FAIRLANE = Path(sys.executable).with_name("fairlane")
 DEVKIT = [sys.executable, "-P", str(Path(__file__).with_name("__main__.py"))]
 QUICK = [*DEVKIT, "quick"]
+CLOCKED = [*DEVKIT, "clocked"]
+
+
+def environment(additions: dict[str, str] | None = None) -> dict[str, str]:
+    """Without the settings of whoever runs the tests."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("FAIRLANE_")}
+    return inherited | (additions or {})
 
 
 class Server:
+    process: subprocess.Popen[bytes] | Fork
+
     def __init__(
-        self, command: Sequence[object], folder: Path, env: dict[str, str] | None = None
+        self,
+        command: Sequence[object],
+        folder: Path,
+        env: dict[str, str] | None = None,
+        forked: bool = False,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._output = folder / f"output-{time.monotonic_ns()}.log"
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("FAIRLANE_")}
+        args, env = list(map(str, command)), environment(env)
         with self._output.open("wb") as sink:
-            self.process = subprocess.Popen(
-                list(map(str, command)),
-                cwd=folder,
-                env=inherited | (env or {}),
-                stdin=subprocess.DEVNULL,
-                stdout=sink,
-                stderr=sink,
-            )
+            if forked:
+                streams = [Path(os.devnull), self._output, self._output]
+                self.process = Fork(args, folder, env, streams)
+            else:
+                self.process = subprocess.Popen(
+                    args, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink
+                )
 
     def __enter__(self) -> Self:
         return self
@@ -66,12 +79,13 @@ class Fairlane(Server):
         folder: Path,
         program: Sequence[object] = (FAIRLANE,),
         env: dict[str, str] | None = None,
+        forked: bool = False,
     ) -> None:
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self._sign = "is ready: " if role == "worker" else "is ready on"
         where = [] if role == "worker" else ["--port", port]
-        super().__init__([*program, role, *where, *flags], folder, env)
+        super().__init__([*program, role, *where, *flags], folder, env, forked)
 
     @property
     def is_ready(self) -> bool:

@@ -1,0 +1,24 @@
+"""The `fairlane` command with the quick engine, on the `Clock` of its working directory."""
+
+import time
+from pathlib import Path
+
+from ..broker.backends import kafka, kafka_producer
+from ..broker.log import Position, Record
+from . import quick
+from .clock import Clock
+
+
+def main() -> None:
+    clock, real_time = Clock(Path.cwd()), time.time
+
+    def moved(stamp: float) -> float:
+        return round(stamp + clock.offset_s, 3)
+
+    def record(topic: str, offset: int, at: float, key: bytes | None, value: bytes) -> Record:
+        return Record(topic, offset, moved(at), key, value)
+
+    time.time = lambda: real_time() + clock.offset_s
+    kafka.Record = record
+    kafka_producer.Position = lambda offset, at: Position(offset, moved(at))
+    quick.main()
