@@ -4,16 +4,24 @@ BIN := .venv/bin
 # The tests start hundreds of processes. Without cached bytecode, each compiles all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve install test test-s3 test-deploy lint kafka bench chaos
+.PHONY: serve install check test test-s3 test-deploy pytest lint kafka bench chaos
 
 serve: install
 	$(BIN)/fairlane serve
 
 install: .venv/.installed
 
-test: lint
+# pyright uses one core, so it runs beside the tests. More workers than cores pay off only with the
+# tests that mostly wait for a broker: each must first import torch.
+check: PYTEST_FLAGS = --numprocesses 2 -m 'not (kafka or real_model or slow)'
+test: PYTEST_FLAGS = --numprocesses 3
+check test: .venv/.dev-installed
 	$(BIN)/python -c 'from devkit.local import require; require("chromium", "chromium")'
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(MAKE) --no-print-directory --jobs 2 lint pytest PYTEST_FLAGS="$(PYTEST_FLAGS)"
+
+# tests/conftest.py orders the files.
+pytest: .venv/.dev-installed
+	$(BIN)/pytest --dist loadfile --no-loadscope-reorder $(PYTEST_FLAGS)
 
 test-s3: .venv/.dev-installed
 	$(BIN)/pip install --quiet --constraint constraints.txt s3fs

@@ -1,16 +1,21 @@
+import gc
 import os
 import signal
 import uuid
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import fairlane
-from devkit.kafka_broker import KafkaBroker
+from devkit.processes import FAIRLANE
+from fairlane.cli.settings import DEFAULT_MODEL
+from fairlane.text.hub import locate
 from fairlane.text.model import load_model
 
+from .brokers import WarmBroker
 from .builders import save_tiny_model
-from .deployment import Deployment
+from .deployment import BOTH_LOGS, Deployment
 
 # Triton reads this when it is first imported, which transformers may do.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -21,11 +26,58 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # The parts of devkit that use `..` are imported as `fairlane.devkit`.
 fairlane.__path__.append(str(Path(__file__).parent.parent))
 
+# A test that uses one of these fixtures, even through another, is left out of `make check`.
+MARK_BY_FIXTURE = {"new_broker": "kafka", "real_engine": "real_model", "real_weights": "real_model"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing torch makes many objects that stay. Looking through them again costs seconds."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture in MARK_BY_FIXTURE.keys() & item.fixturenames:
+            item.add_marker(MARK_BY_FIXTURE[fixture])
+
+    # Files go to the workers in this order. With the long ones first, all finish at about one time.
+    weights = Counter()
+    for item in items:
+        if limit := item.get_closest_marker("timeout"):
+            weights[item.path] += limit.args[0]
+        weights[item.path] += any(map(item.get_closest_marker, ("kafka", "real_model", "slow")))
+    items.sort(key=lambda item: -weights[item.path])
+
 
 @pytest.fixture(scope="session")
-def kafka():
-    with KafkaBroker(brief=True) as broker:
+def new_broker():
+    """For a test that harms its broker, or needs other settings. The rest share `kafka`."""
+    return WarmBroker
+
+
+@pytest.fixture(scope="session")
+def kafka(new_broker):
+    with new_broker() as broker:
         yield broker
+
+
+@pytest.fixture(scope="session")
+def real_engine():
+    """The command whose workers load torch and their model, which takes several seconds."""
+    return [FAIRLANE]
+
+
+@pytest.fixture(scope="session")
+def real_weights():
+    """The default model's folder."""
+    return locate(DEFAULT_MODEL, weights=True)
 
 
 @pytest.fixture
@@ -43,7 +95,7 @@ def tiny_model_files(tiny):
     return load_model(tiny, "tiny")
 
 
-@pytest.fixture(scope="module", params=["embedded", "kafka"])
+@pytest.fixture(scope="module", params=BOTH_LOGS)
 def log_flags(request):
     """Tests that use this run once on each kind of log."""
     return ["--kafka", request.getfixturevalue("kafka").address] if request.param == "kafka" else []
@@ -52,6 +104,12 @@ def log_flags(request):
 @pytest.fixture
 def deployment(tmp_path, tiny, log_flags):
     with Deployment(tmp_path, tiny, log_flags) as fresh:
+        yield fresh
+
+
+@pytest.fixture
+def embedded(tmp_path, tiny):
+    with Deployment(tmp_path, tiny) as fresh:
         yield fresh
 
 

@@ -1,15 +1,21 @@
 """Real Fairlane processes, and a client for them."""
 
 import json
+import ssl
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 
 import httpx
 import openai
+import pytest
 
-from devkit.processes import FAIRLANE, QUICK, Fairlane
+from devkit.clock import Clock
+from devkit.processes import CLOCKED, Fairlane
 
+BOTH_LOGS = ["embedded", pytest.param("kafka", marks=pytest.mark.kafka)]
 # A job that runs for longer than any test.
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
 TENANTS = {
@@ -17,21 +23,28 @@ TENANTS = {
     "acme": {"keys": ["acme-key"]},
     "capped": {"keys": ["capped-key"], "max_queued": 2},
 }
+# By default each new client loads the system's certificates, which takes longer than most requests.
+_PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 class Deployment(ExitStack):
-    """Workers run the quick engine, unless `real` is set."""
+    """Its processes run the quick engine and follow `clock`, unless `program` is `real_engine`."""
 
-    def __init__(self, folder, model, log_flags, real=False):
+    def __init__(self, folder, model, log_flags=(), program=CLOCKED):
         super().__init__()
-        self.real = real
+        folder.mkdir(exist_ok=True)
+        self.program = program
         self.folder = folder
+        self.clock = Clock(folder)
         self.log_flags = [*log_flags, "--topic-prefix", uuid.uuid4().hex[:8]]
         self.model_flags = ["--model", model, "--served-model-name", "tiny"]
         self.processes = []
 
     def __exit__(self, *failure):
         super().__exit__(*failure)
+        # All at once, since each spends most of its stop waiting.
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(Fairlane.stop, self.processes))
         for process in self.processes:
             print(process.output)
             assert "Traceback" not in process.output
@@ -40,9 +53,9 @@ class Deployment(ExitStack):
         model = [] if "--model" in flags else self.model_flags
         threads = [] if role == "api" else ["--threads", 1]
         flags = [*self.log_flags, *model, *threads, *flags]
-        program = [FAIRLANE] if self.real else QUICK
-        process = Fairlane(role, *flags, folder=self.folder, program=program)
-        self.processes.append(self.enter_context(process))
+        forked = self.program is CLOCKED
+        process = Fairlane(role, *flags, folder=self.folder, program=self.program, forked=forked)
+        self.processes.append(process)
         return process
 
     def api(self, *flags, role="api"):
@@ -58,9 +71,14 @@ class Deployment(ExitStack):
 class Api(httpx.Client):
     def __init__(self, server, key=None):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        super().__init__(base_url=server.url, headers=headers, timeout=120, trust_env=False)
+        super().__init__(base_url=server.url, headers=headers, timeout=120, **_PLAIN_HTTP)
         self.server = server
-        self.openai = openai.OpenAI(base_url=f"{server.url}/v1", api_key=key or "-", max_retries=0)
+        self._key = key or "-"
+
+    @cached_property
+    def openai(self):
+        url, client = f"{self.server.url}/v1", openai.DefaultHttpxClient(**_PLAIN_HTTP)
+        return openai.OpenAI(base_url=url, api_key=self._key, max_retries=0, http_client=client)
 
     def with_key(self, key):
         return Api(self.server, key)
@@ -83,6 +101,16 @@ class Api(httpx.Client):
 
     def when(self, job, status):
         return eventually(lambda: (now := self.job(job))["status"] == status and now)
+
+    def after_more_output(self, job):
+        """Waits until its worker has published more of it, which shows that it is still running."""
+
+        def tokens():
+            return (self.job(job)["usage"] or {}).get("completion_tokens", 0)
+
+        before = tokens()
+        eventually(lambda: tokens() > before)
+        return self.job(job)
 
     def cancel(self, job):
         return self.post(f"/v1/jobs/{job['id']}/cancel").raise_for_status().json()
@@ -126,8 +154,10 @@ def streamed_text(events):
 
 
 def eventually(check, patience_s=60):
-    deadline = time.monotonic() + patience_s
+    """For a change in another process. Looking less and less often leaves it the CPU."""
+    deadline, pause_s = time.monotonic() + patience_s, 0.01
     while not (result := check()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        time.sleep(pause_s)
+        pause_s = min(1.2 * pause_s, 0.1)
     return result

@@ -1,4 +1,4 @@
-"""An API with no worker, as a real process, on both kinds of log."""
+"""An API with no worker, as a real process."""
 
 import json
 import re
@@ -15,10 +15,15 @@ TEXT = {"model": "tiny", "prompt": "Hi"}
 
 
 @pytest.fixture(scope="module")
-def api(tmp_path_factory, tiny, log_flags):
-    with Deployment(tmp_path_factory.mktemp("api"), tiny, log_flags) as deployment:
-        second = ["--model", tiny, "--served-model-name", "org/second"]
-        yield deployment.api(*deployment.model_flags, *second, "--max-model-len", 1000)
+def site(tmp_path_factory, tiny):
+    with Deployment(tmp_path_factory.mktemp("api"), tiny) as site:
+        yield site
+
+
+@pytest.fixture(scope="module")
+def api(site, tiny):
+    second = ["--model", tiny, "--served-model-name", "org/second"]
+    return site.api(*site.model_flags, *second, "--max-model-len", 1000)
 
 
 def submit(api, body=None, headers=None, **fields):
@@ -163,12 +168,13 @@ def test_a_bad_priority_header_is_counted_or_refused(api):
 
 
 @pytest.mark.parametrize(("limit", "code"), [("ttl_s", "ttl_expired"), ("timeout_s", "timed_out")])
-def test_deadlines_need_no_worker(api, limit, code):
-    job = submit(api, **{limit: 0.3})
+def test_deadlines_need_no_worker(site, api, limit, code):
+    job = submit(api, **{limit: 100})
     assert job["waiting_reason"] == "no worker is up for this model"
+    site.clock.advance(100)
     job = api.outcome(job)
     assert (job["status"], job["error"]["code"], job["started_at"]) == ("expired", code, None)
-    assert job["finished_at"] > job["created_at"] + 0.3
+    assert job["finished_at"] > job["created_at"] + 100
 
     for path, body in ((CHAT, HI), (COMPLETIONS, TEXT)):
         reply = api.post(path, json=body | {limit: 0.1}, headers={"X-Vllm-Priority": "10"})
@@ -213,8 +219,8 @@ def test_a_retry_is_a_new_job_and_only_an_ended_job_has_one(api, unique):
     assert api.cancel(again)["status"] == "cancelled"
 
 
-def test_a_shed_chat_is_told_to_come_back(deployment):
-    api = deployment.api()
+def test_a_shed_chat_is_told_to_come_back(embedded):
+    api = embedded.api()
     api.set_policy(queue={"capacity": 1})
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(api.post, COMPLETIONS, json=TEXT | {"priority": 10})

@@ -36,7 +36,7 @@ LIMITED = {
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, tiny):
-    with Deployment(tmp_path_factory.mktemp("crowds"), tiny, []) as site:
+    with Deployment(tmp_path_factory.mktemp("crowds"), tiny) as site:
         api = site.api("--body-timeout-s", 3, "--max-buffered-bytes", 16 * MIB, role="serve")
         api.set_policy(tenants=TENANTS | LIMITED)
         yield api.with_key("acme-key")

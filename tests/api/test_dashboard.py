@@ -16,7 +16,7 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, tiny):
-    with Deployment(tmp_path_factory.mktemp("dashboard"), tiny, []) as site:
+    with Deployment(tmp_path_factory.mktemp("dashboard"), tiny) as site:
         api = site.api("--max-num-seqs", 2, role="serve")
         api.set_policy(tenants=TENANTS | {MARKUP: {"keys": ["odd-key"]}})
         site.ops, site.acme = api.with_key("ops-key"), api.with_key("acme-key")

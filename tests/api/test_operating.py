@@ -51,7 +51,7 @@ def site(tmp_path_factory, tiny, kafka, collector):
         site.runner = site.start("worker", "--max-num-seqs", 1, "--probes", site.probes)
         (open_api := site.api()).set_policy(tenants=TENANTS)
         site.ops, site.acme = open_api.with_key("ops-key"), open_api.with_key("acme-key")
-        eventually(lambda: site.ops.queue()["workers"])
+        eventually(lambda: site.runner.ready() and site.ops.queue()["workers"])
         yield site
 
 

@@ -8,8 +8,8 @@ from ..deployment import ENDLESS, eventually
 from ..policies import POLICY, accepts, configured
 
 
-def test_keys_decide_who_sees_and_may_do_what(deployment):
-    anonymous = deployment.api("--config", configured(deployment))
+def test_keys_decide_who_sees_and_may_do_what(embedded):
+    anonymous = embedded.api("--config", configured(embedded))
     ops, acme = anonymous.with_key("sk-ops"), anonymous.with_key("sk-acme")
     for path in ("/v1/models", "/v1/jobs", "/v1/jobs/x", "/v1/queue", "/admin/policy"):
         assert anonymous.get(path).status_code == 401
@@ -42,7 +42,7 @@ def test_keys_decide_who_sees_and_may_do_what(deployment):
     assert 1 <= int(replies[2].headers["Retry-After"]) <= 30
 
     stored = [
-        path.read_bytes() for path in (deployment.folder / ".fairlane").rglob("*") if path.is_file()
+        path.read_bytes() for path in (embedded.folder / ".fairlane").rglob("*") if path.is_file()
     ]
     assert not any(b"sk-acme" in data for data in [*stored, ops.get("/admin/policy").content])
     assert "sk-" not in anonymous.server.output
@@ -126,7 +126,7 @@ def test_a_running_worker_follows_the_policy_and_serves_tenants_in_turn(on_kafka
         blocker = ops.when(ops.submit(ENDLESS), "running")
         flood = [ops.submit() for _ in range(30)]
         late = acme.submit(lane="standard")
-        ops.job(blocker, wait=1)
+        ops.after_more_output(blocker)
         estimate = acme.job(late, wait=wait_s)
         ops.cancel(blocker)
         started_at = acme.outcome(late)["started_at"]

@@ -1,4 +1,4 @@
-"""Files, batches and webhooks through the `openai` client, on two replicas and both logs."""
+"""Files, batches and webhooks through the `openai` client, on two replicas."""
 
 import http.client
 import json
@@ -16,14 +16,17 @@ CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/r
 SECRET = "whsec_c2VjcmV0LXNlY3JldA=="
 
 
+def with_processes(deployment):
+    deployment.runner = deployment.start("worker", "--max-num-seqs", 16)
+    deployment.apis = [deployment.api("--max-body-bytes", 200_000) for _ in range(2)]
+    deployment.runner.ready()
+    return deployment
+
+
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, tiny, log_flags):
-    flags = [*log_flags, "--lease-s", 4]
-    with Deployment(tmp_path_factory.mktemp("batches"), tiny, flags) as deployment:
-        deployment.runner = deployment.start("worker", "--max-num-seqs", 16)
-        deployment.apis = [deployment.api("--max-body-bytes", 200_000) for _ in range(2)]
-        deployment.runner.ready()
-        yield deployment
+def cluster(tmp_path_factory, tiny):
+    with Deployment(tmp_path_factory.mktemp("batches"), tiny) as deployment:
+        yield with_processes(deployment)
 
 
 @pytest.fixture
@@ -130,9 +133,9 @@ def test_a_malformed_file_fails_with_its_line_numbers(api):
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired"])
-def test_stopping_keeps_finished_rows_and_a_retry_runs_the_rest(api, ending):
+def test_stopping_keeps_finished_rows_and_a_retry_runs_the_rest(cluster, api, ending):
     lines = [*map(line, range(20)), *(line(n, ENDLESS) for n in range(20, 220))]
-    batch = start(api, lines, window="24h" if ending == "cancelled" else "4s")
+    batch = start(api, lines, window="24h" if ending == "cancelled" else "5m")
     running = when(api, batch, lambda b: b.request_counts.completed == 20)
     so_far = by_id(api.get(f"/v1/batches/{batch.id}/output").content)
     assert (set(so_far), running.usage.output_tokens) == (set(map(str, range(20))), 80)
@@ -141,6 +144,8 @@ def test_stopping_keeps_finished_rows_and_a_retry_runs_the_rest(api, ending):
         assert 0 < api.queue()["lanes"]["batch"]["depth"] <= 64
         assert api.post(f"/v1/batches/{batch.id}/retry").status_code == 409
         assert api.openai.batches.cancel(batch.id).status == "cancelling"
+    else:
+        cluster.clock.advance(300)
     batch = ended(api, batch)
     output, errors = results(api, batch)
     assert (batch.status, output, len(errors)) == (ending, so_far, 200)
@@ -198,7 +203,10 @@ def receiver():
         server.shutdown()
 
 
-def test_rows_and_webhooks_survive_the_death_of_every_process(cluster, api, receiver):
+def test_rows_and_webhooks_survive_the_death_of_every_process(on_kafka, receiver):
+    on_kafka.log_flags += ["--lease-s", 4]
+    cluster = with_processes(on_kafka)
+    api = cluster.apis[0]
     hook = {"url": f"http://127.0.0.1:{receiver.server_port}/hook", "secret": SECRET}
     api.set_policy(
         tenants={"a": {"keys": ["a"], "admin": True, "webhook": hook}, "b": {"keys": ["b"]}}

@@ -1,4 +1,4 @@
-"""A write that Kafka refuses fails alone, and the next one works."""
+"""A write that Kafka refuses or cannot take fails alone, and the next one works."""
 
 import signal
 import time
@@ -18,7 +18,6 @@ from kafka.admin import (
     ResourceType,
 )
 
-from devkit.kafka_broker import KafkaBroker
 from fairlane.broker.backends.kafka import KafkaLog
 from fairlane.broker.backends.kafka_access import KafkaAccess
 from fairlane.broker.log import Topic
@@ -27,12 +26,12 @@ from fairlane.schemas.errors import RecordTooLarge
 from fairlane.schemas.lanes import Lane
 
 from ..batching import ended, line, results, start
-from ..deployment import Deployment, eventually
+from ..deployment import Deployment, eventually, text_of
 
 
 @pytest.fixture(scope="module")
-def broker():
-    broker = KafkaBroker(brief=True)
+def broker(new_broker):
+    broker = new_broker()
     broker.settings |= {
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
         "allow.everyone.if.no.acl.found": "true",
@@ -72,7 +71,9 @@ def test_the_write_after_one_that_is_too_large_lands(broker, admin, unique):
             assert log.append(unique, bytes(most), b"k" * 36).result(30).offset == offset
 
 
-def test_a_record_above_a_topic_s_limit_fails_only_its_own_request_or_row(broker, admin, site):
+def test_a_record_above_a_topic_s_limit_fails_only_its_own_request_or_row(
+    broker, admin, site, real_engine
+):
     api = site.api(role="serve")
     limit(admin, broker, site.topics.jobs("tiny", Lane.STANDARD), 4000)
     refused = api.offer({"prompt": [1000] * 2000})
@@ -82,7 +83,7 @@ def test_a_record_above_a_topic_s_limit_fails_only_its_own_request_or_row(broker
     for topic in (site.topics.jobs("tiny", Lane.BATCH), site.topics.events("tiny")):
         limit(admin, broker, topic, 4000)
     api.server.stop()
-    site.real = True
+    site.program = real_engine
     api = site.api(role="serve")
     rows = [*map(line, range(80)), line("large", {"prompt": [1000] * 2000})]
     output, errors = results(api, ended(api, start(api, rows)))
@@ -114,8 +115,26 @@ def test_a_broker_that_stalls_for_15_s_is_outlasted(broker, site):
     broker.process.send_signal(signal.SIGSTOP)
     try:
         assert api.offer().json()["error"]["code"] == "broker_unavailable"
+        # The stall is the fault itself, and must outlast the timers inside the Kafka client.
         time.sleep(10)
     finally:
         broker.process.send_signal(signal.SIGCONT)
     eventually(lambda: api.get("/ready").is_success)
     assert api.outcome(api.submit())["status"] == api.outcome(running)["status"] == "completed"
+
+
+def test_a_broker_outage_gives_503_and_then_everything_resumes(broker, site):
+    api, long = site.api(role="serve"), {"max_tokens": 1000, "stop": "never ever"}
+    job = api.when(api.submit(long), "running")
+    broker.kill()
+    try:
+        refused = api.offer()
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "broker_unavailable")
+        eventually(lambda: api.get("/ready").status_code == 503)
+        assert api.get("/health").is_success
+    finally:
+        broker.start()
+    eventually(lambda: api.get("/ready").is_success)
+    undisturbed = api.submit(long)
+    assert text_of(api.outcome(job)) == text_of(api.outcome(undisturbed))
+    assert api.outcome(api.submit())["status"] == "completed"

@@ -6,7 +6,6 @@ from contextlib import closing
 import pytest
 from kafka import KafkaAdminClient
 
-from devkit.kafka_broker import KafkaBroker
 from devkit.local import free_port
 from fairlane.broker.backends.kafka import KafkaLog
 from fairlane.broker.backends.kafka_access import KafkaAccess
@@ -29,8 +28,8 @@ def pem(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def broker(pem):
-    broker = KafkaBroker(brief=True)
+def broker(new_broker, pem):
+    broker = new_broker()
     broker.listeners |= {name: f"127.0.0.1:{free_port()}" for name in ("SASL_SSL", "SSL")}
     protocols = [f"{name}:{name}" for name in broker.listeners]
     login = "org.apache.kafka.common.security.scram.ScramLoginModule required;"

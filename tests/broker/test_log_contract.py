@@ -16,8 +16,10 @@ from fairlane.broker.topics import Topics, model_slug
 from fairlane.schemas.errors import BrokerUnavailable, FatalError
 from fairlane.schemas.wire import MAX_RECORD_BYTES
 
+from ..deployment import BOTH_LOGS
 
-@pytest.fixture(params=["embedded", "kafka"])
+
+@pytest.fixture(params=BOTH_LOGS)
 def connect(request, tmp_path):
     opened = []
 

@@ -10,10 +10,7 @@ import pytest
 from devkit.local import free_port
 from devkit.processes import FAIRLANE
 
-
-def fairlane(folder, *arguments):
-    command = [FAIRLANE, *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+from ..commands import fairlane
 
 
 def assert_one_line(done, cause):
@@ -35,7 +32,7 @@ def assert_one_line(done, cause):
         ("api --files-url nonsense://x", "--files-url"),
         ("api --max-model-len 99999", "above the 32768"),
         ("api --host 0.0.0.0", "--allow-open"),
-        ("worker --device cuda:63", "CUDA devices"),
+        pytest.param("worker --device cuda:63", "CUDA devices", marks=pytest.mark.real_model),
         ("worker --data-parallel-size 0 --device cpu", "there are 0 GPUs"),
         ("worker --upstream 127.0.0.1:{free}", "a URL such as"),
         ("status --url http://127.0.0.1:{free}", "cannot use the service"),
@@ -61,10 +58,14 @@ def test_a_busy_port_gives_one_clear_line(tmp_path):
 
 
 def test_a_model_that_the_hub_lacks_gives_one_clear_line(tmp_path, monkeypatch):
+    # Not a fork, since the hub's library reads this as it is imported.
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert_one_line(fairlane(tmp_path, "worker", "--model", "nobody/nothing"), "nobody/nothing")
+    command = [FAIRLANE, "worker", "--model", "nobody/nothing"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert_one_line(done, "nobody/nothing")
 
 
+@pytest.mark.real_model
 def test_damaged_weights_give_one_clear_line(tmp_path, tiny):
     shutil.copytree(tiny, tmp_path / "model")
     (tmp_path / "model" / "model.safetensors").write_bytes(b"cut short")
@@ -89,6 +90,7 @@ def test_bench_measures_a_running_server(on_kafka, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_simulate_tries_weights_and_fleet_sizes(tmp_path):
     (tmp_path / "policy.toml").write_text("[lanes.batch]\nweight = 4")
     traffic = ["--traffic", "standard:5:128:64", "--traffic", "batch:5:128:64:reports"]

@@ -18,8 +18,8 @@ from ..deployment import eventually, streamed_text, text_of
 LONG = {"max_tokens": 400}
 
 
-def test_a_killed_engine_is_restarted_and_its_stream_goes_on(deployment):
-    api = deployment.api(role="serve")
+def test_a_killed_engine_is_restarted_and_its_stream_goes_on(embedded):
+    api = embedded.api(role="serve")
     job, events = api.submit(LONG), []
     for event in api.events(job):
         events.append(event)
@@ -39,7 +39,7 @@ def test_poison_jobs_become_dead_letters_and_their_neighbours_do_not(
     api = on_kafka.api()
     poison = {"prompt": [first_token]}
     jobs = [api.submit(body) for body in ([LONG] * 5 + [poison]) * poisoned + [LONG] * 5]
-    on_kafka.worker("--step-timeout-s", 2)
+    on_kafka.worker("--step-timeout-s", 2 if first_token == HANG else 120)
     failed = [job for job in map(api.outcome, jobs) if job["status"] != "completed"]
     assert [job["id"] for job in failed] == [job["id"] for job in jobs[5::6]]
     assert {job["error"]["code"] for job in failed} == {"dead_letter"}

@@ -6,16 +6,14 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import psutil
 
-from devkit.kafka_broker import KafkaBroker
 from fairlane.broker.backends.kafka import KafkaLog
 from fairlane.broker.backends.kafka_access import KafkaAccess
 from fairlane.broker.topics import Topics
 from fairlane.schemas.lanes import Lane
 
-from ..deployment import ENDLESS, Deployment, eventually, streamed_text, text_of
+from ..deployment import ENDLESS, eventually, streamed_text, text_of
 
 LONG = {"max_tokens": 1000, "ignore_eos": True, "temperature": 1.0, "seed": 3, "stop": "never ever"}
 
@@ -57,10 +55,10 @@ def test_jobs_and_results_outlive_every_process_and_the_view(deployment):
     assert (rebuilt.job(accepted), list(rebuilt.events(accepted))) == (done, events)
 
 
-def test_a_stream_goes_on_through_a_stopped_worker_and_a_killed_one(on_kafka):
-    on_kafka.real = True
-    workers = [on_kafka.start("worker", "--lease-s", 5) for _ in range(3)]
+def test_a_stream_goes_on_through_a_stopped_worker_and_a_killed_one(on_kafka, real_engine):
     api = on_kafka.api()
+    on_kafka.program = real_engine
+    workers = [on_kafka.start("worker", "--lease-s", 5) for _ in range(3)]
     for worker in workers:
         worker.ready()
     undisturbed = text_of(api.outcome(api.submit(LONG)))
@@ -161,23 +159,3 @@ def test_a_worker_leaves_what_it_cannot_run_and_survives_what_it_cannot_read(on_
     log.commit("makes-the-offsets-topic", {lane: 0})
     eventually(lambda: log.committed(group).get(lane) == log.extent(lane).end)
     log.close()
-
-
-def test_a_broker_outage_gives_503_and_then_everything_resumes(tmp_path, tiny):
-    with (
-        KafkaBroker(brief=True) as broker,
-        Deployment(tmp_path, tiny, ["--kafka", broker.address]) as both,
-    ):
-        api = both.api(role="serve")
-        undisturbed = text_of(api.outcome(api.submit(LONG)))
-        job = api.when(api.submit(LONG), "running")
-        broker.kill()
-        refused = api.offer()
-        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "broker_unavailable")
-        eventually(lambda: api.get("/ready").status_code == httpx.codes.SERVICE_UNAVAILABLE)
-        assert api.get("/health").is_success
-
-        broker.start()
-        eventually(lambda: api.get("/ready").is_success)
-        assert text_of(api.outcome(job)) == undisturbed
-        assert api.outcome(api.submit())["status"] == "completed"

@@ -3,16 +3,18 @@
 import asyncio
 import json
 import shutil
-import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from msgspec.structs import replace
 
-from devkit.processes import FAIRLANE
+from fairlane.broker import status
 from fairlane.broker.topics import Topics
 from fairlane.core.placement import Placement
 from fairlane.schemas import wire
@@ -21,6 +23,7 @@ from fairlane.store.files import FileStore, WrongStore
 
 from ..batching import ended, line, results, start, when
 from ..builders import FINGERPRINT, accepted
+from ..commands import fairlane
 from ..deployment import eventually
 from ..in_process import offer, replica, until
 
@@ -89,8 +92,7 @@ def test_a_job_goes_to_the_worker_that_can_hold_its_answer(on_kafka):
 
 
 def adopt(api):
-    command = [FAIRLANE, "files", "adopt", "--url", api.server.url]
-    return subprocess.run(command, capture_output=True, text=True)
+    return fairlane(Path.cwd(), "files", "adopt", "--url", api.server.url)
 
 
 def test_a_replica_with_another_store_touches_no_batch_and_a_lost_store_is_replaced(on_kafka):
@@ -202,7 +204,9 @@ def test_a_duplicate_that_is_void_sheds_no_job(tmp_path, tiny_model_files):
     asyncio.run(play())
 
 
-def test_a_replica_that_is_behind_says_so_and_writes_no_job(tmp_path, tiny_model_files):
+def test_a_replica_that_is_behind_says_so_and_writes_no_job(
+    tmp_path, tiny_model_files, monkeypatch
+):
     async def play():
         async with replica(tmp_path, tiny_model_files) as api:
 
@@ -213,12 +217,12 @@ def test_a_replica_that_is_behind_says_so_and_writes_no_job(tmp_path, tiny_model
             async def is_ready():
                 return (await api.get("/ready")).is_success
 
-            async def is_far_behind():
-                return await lag_s() > 4.1
-
             assert await is_ready()
             api.log.flowing.clear()
-            await until(is_far_behind)
+            await until(lag_s)
+            later = SimpleNamespace(monotonic=lambda: time.monotonic() + 4.1)
+            monkeypatch.setattr(status, "time", later)
+            assert await lag_s() > 4.1
             for reply in (await api.get("/ready"), await offer(api)):
                 assert (reply.status_code, reply.json()["error"]["reason"]) == (503, "lag")
             api.log.flowing.set()

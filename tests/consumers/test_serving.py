@@ -1,4 +1,4 @@
-"""One API and one worker with a single slot, as real processes, on both kinds of log."""
+"""One API and one worker with a single slot, as real processes."""
 
 import json
 import socket
@@ -14,22 +14,51 @@ from ..deployment import ENDLESS, Deployment, eventually, streamed_text, text_of
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
+def connected(site):
+    # The cache holds one full context, so memory that was not freed would block the next job.
+    worker = site.start("worker", "--max-num-seqs", 1, "--kv-cache-memory-bytes", 2**25)
+    site.client = site.api()
+    worker.ready()
+    eventually(lambda: site.client.queue()["workers"])
+    return site
+
+
+def tidied_after(api):
+    yield api
+    for job in api.jobs(status="queued") + api.jobs(status="running"):
+        api.cancel(job)
+
+
 @pytest.fixture(scope="module")
-def running(tmp_path_factory, tiny, log_flags):
-    with Deployment(tmp_path_factory.mktemp("serving"), tiny, log_flags, real=True) as deployment:
-        # The cache holds one full context, so memory that was not freed would block the next job.
-        worker = deployment.start("worker", "--max-num-seqs", 1, "--kv-cache-memory-bytes", 2**25)
-        api = deployment.api()
-        worker.ready()
-        eventually(lambda: api.queue()["workers"])
-        yield api
+def quick_site(tmp_path_factory, tiny):
+    with Deployment(tmp_path_factory.mktemp("quick"), tiny) as site:
+        yield connected(site)
+
+
+@pytest.fixture(scope="module")
+def real_site(tmp_path_factory, tiny, kafka, real_engine):
+    flags = ["--kafka", kafka.address]
+    with Deployment(tmp_path_factory.mktemp("real"), tiny, flags, real_engine) as site:
+        yield connected(site)
 
 
 @pytest.fixture
-def api(running):
-    yield running
-    for job in running.jobs(status="queued") + running.jobs(status="running"):
-        running.cancel(job)
+def quick(quick_site):
+    """The quick engine, on the embedded log."""
+    yield from tidied_after(quick_site.client)
+
+
+@pytest.fixture
+def real(real_site):
+    """The real engine, on Kafka."""
+    yield from tidied_after(real_site.client)
+
+
+@pytest.fixture(
+    params=["quick", pytest.param("real", marks=[pytest.mark.kafka, pytest.mark.real_model])]
+)
+def api(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -55,9 +84,9 @@ def test_chat_streamed_equals_unstreamed(api):
     assert api.job({"id": raw.headers["X-Job-Id"]})["result"] == json.loads(raw.text)
 
 
-def test_cached_tokens_are_reported_on_every_route_within_a_salt(api):
+def test_cached_tokens_are_reported_on_every_route_within_a_salt(real):
     def chat(salt, **settings):
-        reply = api.openai.chat.completions.create(
+        reply = real.openai.chat.completions.create(
             model="tiny",
             messages=MESSAGES,
             max_tokens=1,
@@ -68,7 +97,7 @@ def test_cached_tokens_are_reported_on_every_route_within_a_salt(api):
         return reply.usage.prompt_tokens_details.cached_tokens
 
     assert [chat("a", n=2), chat("b"), chat("a", n=2)] == [0, 0, 16]
-    response = api.openai.responses.create(
+    response = real.openai.responses.create(
         model="tiny", input="Hello", max_output_tokens=1, extra_body={"cache_salt": "b"}
     )
     assert response.usage.input_tokens_details.cached_tokens == 16
@@ -89,16 +118,16 @@ def test_stop_strings_cut_the_text_streamed_or_not(api):
     assert "".join(chunk.choices[0].text for chunk in chunks) == cut.text
 
 
-def test_eos_ends_the_text_unless_it_is_ignored(api):
+def test_eos_ends_the_text_unless_it_is_ignored(real):
     settings = {"model": "tiny", "prompt": "Hi", "max_tokens": 5, "logit_bias": {"2": 100}}
-    ended = api.openai.completions.create(**settings)
+    ended = real.openai.completions.create(**settings)
     assert (ended.choices[0].text, ended.choices[0].finish_reason) == ("", "stop")
-    ignored = api.openai.completions.create(**settings, extra_body={"ignore_eos": True})
+    ignored = real.openai.completions.create(**settings, extra_body={"ignore_eos": True})
     assert (ended.usage.completion_tokens, ignored.usage.completion_tokens) == (1, 5)
 
 
-def test_several_prompts_and_choices(api):
-    reply = api.openai.completions.create(
+def test_several_prompts_and_choices(real):
+    reply = real.openai.completions.create(
         model="tiny", prompt=["a", "b c"], n=2, seed=1, max_tokens=6
     )
     assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
@@ -151,7 +180,7 @@ def test_leaving_a_jobs_stream_does_not_cancel_it(api, blocker):
     last_id = next(event_id for event_id, name, _ in events if name == "delta")
     events.close()
     assert next(api.events(blocker, last_id))[1] == "delta"
-    assert api.job(blocker, wait=0.3)["status"] == "running"
+    assert api.after_more_output(blocker)["status"] == "running"
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -182,20 +211,28 @@ def test_the_openai_client_survives_keep_alives(api, blocker):
     assert list(events)[-1]["status"] == "completed"
 
 
-def test_a_timeout_stops_a_running_job_and_a_ttl_does_not(api):
-    job = api.outcome(api.submit(ENDLESS, ttl_s=1.5, timeout_s=2.5))
+def test_a_timeout_stops_a_running_job_and_a_ttl_does_not(quick_site, quick):
+    job = quick.when(quick.submit(ENDLESS, priority=0, ttl_s=100, timeout_s=300), "running")
+    waiting = quick.submit(priority=0, ttl_s=100)
+    quick_site.clock.advance(150)
+    assert quick.outcome(waiting)["error"]["code"] == "ttl_expired"
+    assert quick.job(job)["status"] == "running"
+    quick_site.clock.advance(150)
+    job = quick.outcome(job)
     assert (job["status"], job["error"]["code"], job["attempts"]) == ("expired", "timed_out", 1)
-    assert api.outcome(api.submit())["status"] == "completed"
+    assert quick.outcome(quick.submit())["status"] == "completed"
 
 
-def test_chat_overtakes_a_running_report_which_keeps_its_progress(api):
-    body = {"max_tokens": 3000, "ignore_eos": True}
-    report = api.when(api.submit(body, lane="batch"), "running")
-    chat = api.outcome(api.submit(lane="interactive"))
-    report = api.outcome(report)
-    assert chat["finished_at"] < report["finished_at"]
-    assert report["attempts"] == 1
-    assert text_of(report) == text_of(api.outcome(api.submit(body)))
+def test_chat_overtakes_a_running_report_which_keeps_its_progress(real):
+    report = real.after_more_output(real.submit(ENDLESS | {"stream": True}, lane="batch"))
+    assert real.outcome(real.submit(lane="interactive"))["status"] == "completed"
+    tokens = real.job(report)["usage"]["completion_tokens"] + 50
+    eventually(lambda: real.job(report)["usage"]["completion_tokens"] > tokens + 10)
+    assert real.job(report)["status"] == "running"
+    assert real.cancel(report)["attempts"] == 1
+    undisturbed = text_of(real.outcome(real.submit(ENDLESS | {"max_tokens": tokens})))
+    # Its end may be half of a character.
+    assert streamed_text(real.events(report)).startswith(undisturbed.rstrip("\ufffd"))
 
 
 def test_backlogged_lanes_are_claimed_by_their_share_of_tokens(api):
@@ -209,32 +246,32 @@ def test_backlogged_lanes_are_claimed_by_their_share_of_tokens(api):
     assert sum(job["lane"] == "batch" for job in order[:60]) == pytest.approx(20, abs=3)
 
 
-def test_many_concurrent_streams_each_get_their_own_text(api):
+def test_many_concurrent_streams_each_get_their_own_text(real):
     def both_ways(n):
         settings = {"model": "tiny", "prompt": f"number {n}", "temperature": 0, "max_tokens": 12}
-        chunks = api.openai.completions.create(**settings, stream=True)
+        chunks = real.openai.completions.create(**settings, stream=True)
         streamed = "".join(chunk.choices[0].text for chunk in chunks)
-        return streamed, api.openai.completions.create(**settings).choices[0].text
+        return streamed, real.openai.completions.create(**settings).choices[0].text
 
     with ThreadPoolExecutor(16) as pool:
         streamed, whole = zip(*pool.map(both_ways, range(48)), strict=True)
     assert streamed == whole and len(set(whole)) > 24
 
 
-def test_a_ticket_too_large_for_a_record_goes_through_the_file_store(api):
-    job = api.submit({"prompt": [[40_000] * 800] * 128, "max_tokens": 1})
-    usage = api.outcome(job)["usage"]
+def test_a_ticket_too_large_for_a_record_goes_through_the_file_store(real):
+    job = real.submit({"prompt": [[40_000] * 800] * 128, "max_tokens": 1})
+    usage = real.outcome(job)["usage"]
     assert usage.pop("prompt_tokens_details")["cached_tokens"] > 0
     assert usage == {
         "prompt_tokens": 102_400,
         "completion_tokens": 128,
         "total_tokens": 102_528,
     }
-    folder = psutil.Process(api.server.process.pid).cwd()
+    folder = psutil.Process(real.server.process.pid).cwd()
     assert len(list(Path(folder).glob(".fairlane/files/tickets/*/*"))) == 1
 
 
-def test_the_api_process_never_loads_torch(api):
-    mapped = [each.path for each in psutil.Process(api.server.process.pid).memory_maps()]
+def test_the_api_process_never_loads_torch(real):
+    mapped = [each.path for each in psutil.Process(real.server.process.pid).memory_maps()]
     assert any("tokenizers" in path for path in mapped)
     assert not any("torch" in path for path in mapped)

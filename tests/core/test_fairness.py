@@ -11,6 +11,7 @@ from fairlane.schemas.flows import DEFAULT_WEIGHTS, Flow
 from fairlane.schemas.lanes import Lane
 
 from ..builders import queued
+from ..marks import mostly_slow
 from ..simulations import world
 
 CHAT, STANDARD, BATCH = (Flow(lane, "a") for lane in Lane)
@@ -27,6 +28,7 @@ def keep_backlogged(simulation, shapes, seconds, rng):
         yield {flow: simulation.results[flow].work for flow in shapes}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "workers", "slots"), [(0, 1, 1), (1, 1, 8), (2, 1, 64), (3, 3, 16)]
 )
@@ -44,7 +46,7 @@ def test_the_gap_between_backlogged_lanes_stays_bounded(seed, workers, slots):
             assert share == pytest.approx(DEFAULT_WEIGHTS[flow.lane] / 21, rel=0.1)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", mostly_slow(range(3)))
 def test_the_gap_between_backlogged_tenants_stays_bounded(seed):
     rng, weights = random.Random(seed), {"a": 1, "b": 3, "c": 1}
     tenants = {name: {"weight": weight} for name, weight in weights.items()}
@@ -55,6 +57,7 @@ def test_the_gap_between_backlogged_tenants_stays_bounded(seed):
     assert min(served) > 20_000
 
 
+@pytest.mark.slow
 def test_idleness_banks_no_credit_and_unused_share_goes_to_the_others():
     simulation, rng = world(), random.Random(0)
     *_, alone = keep_backlogged(simulation, {BATCH: [100]}, 200, rng)
@@ -72,7 +75,7 @@ def random_traffic(rng):
 
 
 @pytest.mark.parametrize("discipline", ["wfq", "priority", "fcfs"])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", mostly_slow(range(5)))
 def test_no_worker_idles_while_work_waits_and_every_job_starts_or_expires(discipline, seed):
     rng = random.Random(seed)
     policy = {
@@ -99,6 +102,7 @@ def test_no_worker_idles_while_work_waits_and_every_job_starts_or_expires(discip
         assert ended == result.jobs["accepted"]
 
 
+@pytest.mark.slow
 def test_a_second_tenant_goes_ahead_of_a_flood():
     simulation = world()
     for _ in range(5000):
@@ -113,6 +117,7 @@ def test_a_second_tenant_goes_ahead_of_a_flood():
     assert job.started_at and not any(each.started_at for each in flood)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("discipline", "slowest_s"), [("wfq", 0.3), ("priority", 0.3), ("fcfs", None)]
 )
@@ -133,6 +138,7 @@ def test_a_burst_is_split_evenly_with_few_races():
     assert simulation.claims_lost == 0
 
 
+@pytest.mark.slow
 def test_a_quick_fleet_seldom_races_for_a_backlog_and_keeps_it_roughly_in_order():
     simulation = world(workers=8, slots=4)
     jobs = [simulation.submit(STANDARD, 4, 2 + n % 7) for n in range(4000)]
@@ -144,6 +150,7 @@ def test_a_quick_fleet_seldom_races_for_a_backlog_and_keeps_it_roughly_in_order(
     assert max(start - min(starts[n:]) for n, start in enumerate(starts)) < 2
 
 
+@pytest.mark.slow
 def test_under_strict_priority_aging_takes_only_its_budget():
     policy = {"queue": {"policy": "priority", "aging_s": 1, "aging_share": 0.1}}
     simulation, rng = world(policy=policy), random.Random(0)
@@ -155,6 +162,7 @@ def test_under_strict_priority_aging_takes_only_its_budget():
     assert work[BATCH] == 0
 
 
+@pytest.mark.slow
 def test_a_minimum_token_rate_holds_against_a_heavier_lane():
     policy = {"tenants": {"small": {"min_tokens_per_s": 150}}}
     simulation, small = world(policy=policy), Flow(Lane.BATCH, "small")

@@ -11,6 +11,7 @@ from fairlane.schemas.flows import Flow, ShareRules
 from fairlane.schemas.lanes import Lane
 from fairlane.schemas.requests import MAX_CHOICES
 
+from ..marks import mostly_slow
 from ..simulations import world
 
 CHAT, STANDARD, BATCH = Lane
@@ -146,7 +147,7 @@ def any_job(rng, context):
     return prompt, up_to(context - 1 - prompt), up_to(MAX_CHOICES)
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", mostly_slow(range(14)))
 def test_every_backlogged_flow_is_served_within_a_bound_whatever_the_others_send(seed):
     rng, context = random.Random(seed), 1024
     weights = {str(n): rng.choice([1, 1, 4]) for n in range(rng.choice([2, 3, 8, 40]))}

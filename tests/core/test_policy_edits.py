@@ -1,17 +1,16 @@
 """Edits of the policy file, and secrets that come from the environment."""
 
-import os
-import subprocess
+from pathlib import Path
 
 import pytest
 
-from devkit.processes import FAIRLANE
 from fairlane.api.http.auth import identify
 from fairlane.core.policy_edits import Conflict, apply_edit
 from fairlane.core.policy_secrets import expand_secrets
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.policy import InvalidPolicy, hash_key, parse_policy, parse_policy_file
 
+from ..commands import fairlane
 from ..deployment import eventually
 from ..policies import POLICY, accepts, configured
 
@@ -76,9 +75,8 @@ def test_a_variable_s_name_that_was_stored_as_a_key_lets_nobody_in():
 
 
 def set_policy(api, text, **variables):
-    command = [FAIRLANE, "policy", "set", "-", "--url", api.server.url, "--api-key", "sk-ops"]
-    env = os.environ | variables
-    return subprocess.run(command, input=text, env=env, capture_output=True, text=True)
+    flags = ["--url", api.server.url, "--api-key", "sk-ops"]
+    return fairlane(Path.cwd(), "policy", "set", "-", *flags, input=text, **variables)
 
 
 def test_a_revoked_key_stays_revoked_through_edits_and_restarts(on_kafka):

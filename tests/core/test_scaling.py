@@ -67,6 +67,7 @@ def test_rows_that_a_batch_has_yet_to_queue_count_too():
 
 
 # Chat is given room to spare. Jobs that can wait get the whole numbers on each side of their load.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lane", "rate", "sizes"), [(Lane.INTERACTIVE, 2.7, {4, 5}), (Lane.STANDARD, 2.3, {2, 3})]
 )

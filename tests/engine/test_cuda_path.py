@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-from devkit.gpu import check_family
 from devkit.processes import DEVKIT
 from devkit.tiny import FAMILIES, run, tiny_model
+from fairlane.devkit.gpu import check_family
 from fairlane.engine.attention import triton_kernels as attention
 from fairlane.engine.attention.paged import PagedAttention
 from fairlane.engine.interface import EngineSettings
@@ -73,13 +73,17 @@ def test_the_attention_kernel_equals_plain_torch(
     torch.testing.assert_close(ours, plain, atol=tolerance, rtol=tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_equals_generate(family):
     odd = {"attention_bias": True, "mlp_bias": True, "head_dim": 24} if family == "llama" else {}
     fewer = {"num_attention_heads": 2} | ({} if family == "gpt2" else {"num_key_value_heads": 1})
+    # What joins two layers is the same in every family, unless its layers are of two kinds.
+    fewer["num_hidden_layers"] = 2 if family in ("llama", "gemma3_text") else 1
     check_family(family, CPU, tokens=6, **odd | fewer)
 
 
+@pytest.mark.slow
 def test_a_step_is_queued_before_the_last_one_s_tokens_are_read_and_nothing_changes():
     def outputs(engine):
         sampled = {"temperature": 1.0, "seed": 3, "repetition_penalty": 1.5, "logprobs": 1}
@@ -99,6 +103,7 @@ def test_a_step_is_queued_before_the_last_one_s_tokens_are_read_and_nothing_chan
     assert len(unread) > 10
 
 
+@pytest.mark.slow
 @torch.inference_mode()
 def test_padding_writes_nothing_even_after_a_fuller_step():
     engine = engine_for()
@@ -112,6 +117,7 @@ def test_padding_writes_nothing_even_after_a_fuller_step():
         engine.scheduler.record(chunks, [9, 9], 0.1)
 
 
+@pytest.mark.slow
 def test_a_large_step_stops_between_layers_for_a_chat(monkeypatch):
     engine = build_engine(tiny_model(), EngineSettings("", kv_cache_memory_bytes=2**19), True)
     swiglu, layers = runner.swiglu, []
@@ -126,6 +132,7 @@ def test_a_large_step_stops_between_layers_for_a_chat(monkeypatch):
     assert (engine.step(), layers) == (None, [20])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("broken", "name", "settings", "left", "lost"),
     [
@@ -148,6 +155,7 @@ def test_without_triton_the_plain_path_is_used(monkeypatch, caplog):
     assert caplog.text.count("falling back") == 3
 
 
+@pytest.mark.slow
 def test_the_kernels_compile_for_an_h100_with_no_spills():
     compiling = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run([*DEVKIT, "gpu_compile"], env=compiling, capture_output=True, text=True)
@@ -162,6 +170,7 @@ def test_the_kernels_compile_for_an_h100_with_no_spills():
     assert all(line.endswith(" 0 bytes of stack") for line in lines), done.stdout
 
 
+@pytest.mark.slow
 def test_the_gpu_script_runs_through_with_only_torch_and_transformers(tmp_path):
     for name in ("pydantic", "msgspec", "fastapi", "kafka", "llguidance"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")

@@ -10,16 +10,15 @@ import torch
 import transformers
 
 from devkit.tiny import FAMILIES, assert_greedy, run, tiny_model
-from fairlane.cli.settings import DEFAULT_MODEL
 from fairlane.engine.interface import EngineSettings
 from fairlane.engine.layers.cpu.library import load_kernels
 from fairlane.engine.layers.cpu.packing import quantized
 from fairlane.engine.models import backends, loader
 from fairlane.schemas.errors import FatalError
-from fairlane.text.hub import locate
 
 from ..builders import request
 from ..engines import engine_for, mixed_requests
+from ..marks import mostly_slow
 
 # Family, changes to its config, and whether the native kernels take it.
 MODELS = [
@@ -36,7 +35,7 @@ MODELS = [
 TARGETS = ["native", *(["sandybridge", "x86-64"] if platform.machine() == "x86_64" else [])]
 
 
-@pytest.mark.parametrize(("family", "changes", "native"), MODELS)
+@pytest.mark.parametrize(("family", "changes", "native"), mostly_slow(MODELS))
 def test_greedy_output_equals_generate_when_batched_chunked_and_preempted(family, changes, native):
     model, requests = tiny_model(family, **changes), mixed_requests()
     for kernels in {False, native}:
@@ -70,7 +69,7 @@ def rounded_to_int8(model):
 
 
 @pytest.mark.parametrize("weights", ["fp32", "bf16", "int8"])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", mostly_slow(TARGETS))
 def test_the_kernels_match_transformers_logits_at_every_vector_width(monkeypatch, target, weights):
     model = tiny_model(intermediate_size=2048, initializer_range=0.05, attention_bias=True)
     if weights == "bf16":
@@ -122,8 +121,8 @@ def test_without_a_compiler_the_torch_path_is_used_and_said_so(monkeypatch, capl
     assert "C compiler" in caplog.text
 
 
-def test_the_default_model_equals_generate():
-    folder = locate(DEFAULT_MODEL, weights=True)
+def test_the_default_model_equals_generate(real_weights):
+    folder = real_weights
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     texts = ["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 9]

@@ -17,12 +17,10 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA",
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory, tiny, kafka):
+def pair(tmp_path_factory, tiny, kafka, real_engine):
     with (
-        Deployment(tmp_path_factory.mktemp("behind"), tiny, [], real=True) as behind,
-        Deployment(
-            tmp_path_factory.mktemp("front"), tiny, ["--kafka", kafka.address], True
-        ) as front,
+        Deployment(tmp_path_factory.mktemp("behind"), tiny, [], real_engine) as behind,
+        Deployment(tmp_path_factory.mktemp("front"), tiny, ["--kafka", kafka.address]) as front,
     ):
         engine = behind.start("serve")
         front.flags = ["--upstream", engine.url, "--max-num-seqs", 2]
@@ -108,8 +106,8 @@ def test_a_job_or_row_with_a_schema_that_nobody_has_seen_starts_again(on_kafka, 
         body = schema | {"max_tokens": 5000}
         job, batch = api.submit(body), start(api, [line(0, body)])
         eventually(lambda: len(server.asked) == 2)
-        # Longer than output would otherwise go unpublished.
-        api.job(job, wait=3)
+        # Once a later job's output is published, theirs would have been too.
+        api.cancel(api.after_more_output(api.submit({"max_tokens": 5000})))
         worker.stop()
         stopped.set()
         server.answer = lambda body: [chunk("stop", text="42")]

@@ -16,6 +16,7 @@ def chaos(folder, flags):
     return done.returncode, json.loads(done.stdout)
 
 
+@pytest.mark.kafka
 @pytest.mark.timeout(480)
 def test_every_kind_of_fault_on_three_brokers_breaks_no_promise(tmp_path):
     status, verdict = chaos(tmp_path, "--jobs 400 --faults 11 --gap-s 1.5 --max-stall-s 15")
@@ -23,6 +24,7 @@ def test_every_kind_of_fault_on_three_brokers_breaks_no_promise(tmp_path):
     assert sum(verdict["outcomes"].values()) == 400 and verdict["jobs_with_several_attempts"] > 0
 
 
+@pytest.mark.slow
 def test_the_checker_fails_when_fencing_is_off(tmp_path):
     flags = "--jobs 400 --faults 5 --brokers 0 --only pause_worker --no-fencing"
     status, verdict = chaos(tmp_path, flags)

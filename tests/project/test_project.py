@@ -76,6 +76,7 @@ def checkout(tmp_path_factory):
     return folder
 
 
+@pytest.mark.real_model
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_main_job_outside_the_checkout(source, checkout, tmp_path, tiny):
     requirement = f"git+file://{checkout}"
@@ -104,6 +105,7 @@ def test_an_installed_copy_runs_the_main_job_outside_the_checkout(source, checko
         assert "native kernels" in server.output
 
 
+@pytest.mark.real_model
 def test_the_compose_files_commands_serve_the_readmes_example(tmp_path, kafka, unique):
     """With the default model. Only addresses and paths are changed from the container's."""
     services = yaml.safe_load((ROOT / "docker-compose.yml").read_text())["services"]

@@ -27,9 +27,9 @@ class Pet(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, tiny, kafka):
+def cluster(tmp_path_factory, tiny, kafka, real_engine):
     flags = ["--kafka", kafka.address, "--lease-s", 4]
-    with Deployment(tmp_path_factory.mktemp("compatible"), tiny, flags, real=True) as deployment:
+    with Deployment(tmp_path_factory.mktemp("compatible"), tiny, flags, real_engine) as deployment:
         deployment.first_worker = deployment.start("worker")
         yield deployment
 

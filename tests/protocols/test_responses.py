@@ -22,7 +22,7 @@ TEXT_EVENTS = [
 @pytest.fixture(scope="module")
 def replicas(tmp_path_factory, tiny, log_flags):
     with Deployment(tmp_path_factory.mktemp("responses"), tiny, log_flags) as deployment:
-        deployment.start("worker")
+        deployment.worker()
         yield deployment.api(), deployment.api()
 
 

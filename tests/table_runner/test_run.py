@@ -6,13 +6,13 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
 from devkit.processes import FAIRLANE, Server
 
+from ..commands import fairlane
 from ..deployment import Deployment, eventually
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -20,13 +20,12 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.fixture(scope="module")
 def api(tmp_path_factory, tiny):
-    with Deployment(tmp_path_factory.mktemp("run"), tiny, []) as deployment:
+    with Deployment(tmp_path_factory.mktemp("run"), tiny) as deployment:
         yield deployment.api("--max-model-len", 500, "--max-num-seqs", 8, role="serve")
 
 
 def run(folder, *words):
-    command = [FAIRLANE, "run", *map(str, words)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    done = fairlane(folder, "run", *words)
     assert "Traceback" not in done.stderr
     return done.returncode, done.stdout + done.stderr
 
@@ -114,6 +113,7 @@ def test_a_mistake_is_one_line_before_any_work(api, tmp_path, words, complaint):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.json", "in.csv"]
 
 
+@pytest.mark.real_model
 def test_the_docs_example_runs_on_a_service_of_its_own(tmp_path):
     page = (DOCS / "batches.md").read_text()
     command = re.search(r"```sh\n.*?fairlane run (.*?)```", page, re.S)[1].replace("\\\n", "")

@@ -1,0 +1,35 @@
+"""A Kafka broker for tests."""
+
+from contextlib import ExitStack, closing, suppress
+
+from devkit.kafka_broker import KafkaBroker
+from fairlane.broker.backends.kafka import KafkaLog
+from fairlane.broker.backends.kafka_access import KafkaAccess
+from fairlane.broker.log import Topic
+from fairlane.schemas.errors import BrokerUnavailable, FatalError
+
+from .deployment import eventually
+
+
+class WarmBroker(KafkaBroker):
+    """It has taken a write. On a busy machine its first takes longer than Fairlane waits."""
+
+    def __init__(self):
+        super().__init__(brief=True)
+
+    def __enter__(self):
+        with ExitStack() as unless_warm:
+            super().__enter__()
+            unless_warm.push(self)
+            eventually(self._takes_a_write)
+            unless_warm.pop_all()
+        return self
+
+    def _takes_a_write(self):
+        with (
+            suppress(BrokerUnavailable, FatalError, TimeoutError),
+            closing(KafkaLog(KafkaAccess([self.address]))) as log,
+        ):
+            log.ensure([Topic("warm-up", 3600)])
+            return log.append("warm-up", b"").result(10)
+        return None
