@@ -3,10 +3,10 @@
 import pytest
 
 
-def mostly_slow(cases, quick=1):
-    """`make check` runs the first few cases, and `make test` all of them."""
+def mostly_slow(cases):
+    """`make check` runs the first case, and `make test` all of them."""
     cases = [each if isinstance(each, tuple) else (each,) for each in cases]
     return [
-        pytest.param(*case, marks=[] if index < quick else pytest.mark.slow)
+        pytest.param(*case, marks=pytest.mark.slow if index else [])
         for index, case in enumerate(cases)
     ]

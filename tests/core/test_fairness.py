@@ -46,7 +46,8 @@ def test_the_gap_between_backlogged_lanes_stays_bounded(seed, workers, slots):
             assert share == pytest.approx(DEFAULT_WEIGHTS[flow.lane] / 21, rel=0.1)
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(3)))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_the_gap_between_backlogged_tenants_stays_bounded(seed):
     rng, weights = random.Random(seed), {"a": 1, "b": 3, "c": 1}
     tenants = {name: {"weight": weight} for name, weight in weights.items()}

@@ -100,7 +100,7 @@ def test_a_large_job_gets_its_turn_among_an_endless_stream_of_small_ones():
     assert simulation.results[Flow(BATCH, "b")].jobs["completed"] == 1
 
 
-@pytest.mark.parametrize("lane", Lane)
+@pytest.mark.parametrize("lane", mostly_slow(Lane))
 def test_more_tenants_than_a_worker_can_hold_all_take_turns(lane):
     simulation, flows = world(slots=2), [Flow(lane, str(n)) for n in range(20)]
     for flow in flows:
@@ -110,7 +110,7 @@ def test_more_tenants_than_a_worker_can_hold_all_take_turns(lane):
     assert len(simulation.workers[0].dispatcher.held) <= 4
 
 
-@pytest.mark.parametrize("discipline", ["wfq", "priority", "fcfs"])
+@pytest.mark.parametrize("discipline", mostly_slow(["wfq", "priority", "fcfs"]))
 def test_max_running_holds_across_the_fleet_and_leaves_the_rest_to_others(discipline):
     policy = {"tenants": {"a": {"max_running": 5}}, "queue": {"policy": discipline}}
     simulation, rng = world(workers=3, policy=policy), random.Random(0)

@@ -13,6 +13,7 @@ from fairlane.engine.scheduler.scheduler import Scheduler
 from fairlane.schemas.flows import ShareRules
 
 from ..builders import request
+from ..marks import mostly_slow
 
 
 def scheduler(slots=8, tokens=256, kv=100_000, discipline="wfq"):
@@ -138,7 +139,7 @@ def test_an_abort_frees_slot_and_memory():
     assert (engine.pool.free, engine.plan()) == (8, [])
 
 
-@pytest.mark.parametrize("discipline", ["wfq", "priority", "fcfs"])
+@pytest.mark.parametrize("discipline", mostly_slow(["wfq", "priority", "fcfs"]))
 def test_any_workload_finishes_within_the_budgets(discipline):
     for seed in range(40):
         rng = random.Random(seed)

@@ -49,6 +49,7 @@ def test_imports_point_one_way():
                     assert level[node.module.partition(".")[0]] < level[package], path
 
 
+@pytest.mark.slow
 def test_the_engine_needs_only_torch_and_transformers():
     blocked = ["pydantic", "msgspec", "fastapi", "kafka", "sortedcontainers", "llguidance"]
     script = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
