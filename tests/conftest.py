@@ -41,6 +41,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_unconfigure():
+    """Triton reports whatever is still frozen at exit as a leak."""
+    gc.unfreeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

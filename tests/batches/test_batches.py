@@ -163,7 +163,13 @@ def test_stopping_keeps_finished_rows_and_a_retry_runs_the_rest(cluster, api, en
 def test_a_small_batch_takes_turns_with_a_large_one(api):
     large = start(api, [line(n, {"max_tokens": 40}) for n in range(2000)])
     when(api, large, lambda b: b.request_counts.completed)
-    small = ended(api, start(api, [line(n, {"max_tokens": 40}) for n in range(10)]))
+    # Claims that were under way as the small one's rows arrived would count as going ahead of them.
+    api.post("/admin/lanes/batch/pause").raise_for_status()
+    eventually(lambda: not api.queue()["lanes"]["batch"]["running"])
+    small = start(api, [line(n, {"max_tokens": 40}) for n in range(10)])
+    eventually(lambda: sum(job["batch_id"] == small.id for job in api.jobs(limit=100)) == 10)
+    api.post("/admin/lanes/batch/resume").raise_for_status()
+    small = ended(api, small)
     api.openai.batches.cancel(large.id)
     ours, theirs = (
         [api.job({"id": row["response"]["request_id"]}) for row in results(api, each)[0].values()]
