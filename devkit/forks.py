@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 # Only speed depends on this list.
-_IMPORTED = [__name__, "fairlane.cli.main", "fairlane.cli.logs", "fairlane.cli.roles", "uvloop"]
+_IMPORTED = [__name__, "fairlane.cli.main", "fairlane.cli.process.roles", "uvloop"]
 
 
 class Fork:

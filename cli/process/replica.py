@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from ...api.app import create_app
+from ...api.housekeeping import keep_house
 from ...api.http.auth import Auth
 from ...api.http.incoming import Bodies
 from ...api.http.open_requests import OpenRequests, RequestLimits
@@ -43,7 +44,6 @@ from ...protocols.settings import Caps
 from ...schemas import wire
 from ...schemas.jobs import JobState
 from ...store.files import FileStore
-from ...store.housekeeping import keep_house
 from ...telemetry.activity import Activity
 from ...telemetry.job_log import log_ending
 from ...telemetry.metrics import Metrics, ReplicaState

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterable
 
 from ..broker.topics import JOB_RETENTION_S
-from .files import FileStore, WrongStore
-from .snapshots import Snapshots
-from .uploads import Uploads
-from .view import JobView
+from ..store.files import FileStore, WrongStore
+from ..store.snapshots import Snapshots
+from ..store.uploads import Uploads
+from ..store.view import JobView
 
 logger = logging.getLogger("fairlane.api")
 

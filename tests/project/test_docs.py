@@ -13,9 +13,9 @@ from devkit.processes import FAIRLANE
 from fairlane.cli.main import fairlane
 from fairlane.schemas.policy import Override, Queue, Tenant, Webhook, parse_policy_file
 
-from .deployment import eventually
+from ..deployment import eventually
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PATHS = (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
 PAGES = {path: path.read_text() for path in PATHS}
 MANUAL = "".join(PAGES.values())
