@@ -76,6 +76,7 @@ def test_asking_for_a_plot_says_what_to_install_before_the_run(monkeypatch, tmp_
         cli.main()
 
 
+@pytest.mark.slow
 def test_a_gateway_an_upstream_worker_and_a_run_need_no_torch(tmp_path, tiny):
     def answers(*flags, **env):
         done = without_torch(tmp_path, *RUN, *flags, **env)
