@@ -117,7 +117,7 @@ class Producer:
             try:
                 self._resume(self._connect())
                 return
-            except (KafkaError, OSError) as problem:
+            except Exception as problem:  # whatever it is, no other thread would try again
                 with self._lock:
                     waiting, self._waiting = self._waiting, []
                 _fail((each.future for each in waiting), BrokerUnavailable(first_line(problem)))
@@ -151,8 +151,8 @@ def _fetch_metadata(client: Any, topics: Iterable[str]) -> None:
 
 def _stop(client: Any) -> None:
     # `close` alone gives up before it ends the client's thread, if any write is still unsent.
-    client._sender.force_close()
-    with suppress(KafkaError):
+    with suppress(Exception):
+        client._sender.force_close()
         client.close(timeout=1)
 
 
