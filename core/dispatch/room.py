@@ -31,35 +31,43 @@ class Holding:
     progressed_at: float
     prefill_left: int
     generated: int
-    # Of those, the tokens that earlier attempts made.
-    inherited: int = 0
+    # These are read for every held job at every claim, so they are worked out once.
+    choices: int
+    prompt_tokens: int
+    max_output: int
+    # What `generated` will be once it has had its turn.
+    turn_ends_at: float
     # It could not go on from its output so far, so it is not handed back to make room.
     is_pinned: bool = False
 
     @classmethod
     def of(cls, job: JobState, priority: int, now: float) -> "Holding":
-        done = sum(job.positions)
-        prefill = 0 if done else job.spec.prompt_tokens
+        spec, done = job.spec, sum(job.positions)
         return cls(
-            job, job.attempt + 1, Standing(job.spec.flow, priority), now, prefill, done, done
+            job=job,
+            attempt=job.attempt + 1,
+            standing=Standing(spec.flow, priority),
+            progressed_at=now,
+            prefill_left=0 if done else spec.prompt_tokens,
+            generated=done,
+            choices=spec.choices,
+            prompt_tokens=spec.prompt_tokens,
+            max_output=spec.max_tokens * spec.choices,
+            turn_ends_at=done + turn_tokens(spec.prompt_tokens + done),
         )
 
     @property
     def expected_output(self) -> int:
-        spec = self.job.spec
-        left = max(0, spec.max_tokens * spec.choices - self.generated)
-        return min(left, LOOK_AHEAD_TOKENS * spec.choices)
+        return min(max(0, self.max_output - self.generated), LOOK_AHEAD_TOKENS * self.choices)
 
     @property
     def kv_tokens(self) -> int:
         """A prompt counts once, since its choices share its blocks."""
-        return self.job.spec.prompt_tokens + self.generated + self.expected_output
+        return self.prompt_tokens + self.generated + self.expected_output
 
     @property
     def had_turn(self) -> bool:
-        spec = self.job.spec
-        turn = turn_tokens(spec.prompt_tokens + self.inherited)
-        return self.generated - self.inherited >= turn
+        return self.generated >= self.turn_ends_at
 
 
 def width(job: JobState, rules: ShareRules) -> int:
@@ -91,6 +99,8 @@ class Room:
         return too_much and len(self._held) > 1
 
     def slots_of(self, holding: Holding) -> int:
+        if holding.choices == 1:
+            return 1
         return min(width(holding.job, self._ledger.rules), self._capacity.slots)
 
     def add(self, holding: Holding) -> None:

@@ -9,7 +9,6 @@ from fairlane.engine.interface import Limits, Token
 from fairlane.protocols.output import Source
 from fairlane.protocols.registry import ADAPTERS
 from fairlane.schemas import wire
-from fairlane.schemas.flows import Standing
 from fairlane.schemas.sampling import Sampling
 from fairlane.text.model import load_model
 
@@ -30,7 +29,7 @@ def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, s
         while not job.ended:
             attempt = job.attempt + 1
             fold(job, wire.Started("job", attempt, f"w{attempt}"), 1)
-            run = Attempt(Holding(job, attempt, Standing(job.spec.flow, 5), 0, 0, 0), f"w{attempt}")
+            run = Attempt(Holding.of(job, 5, 0), f"w{attempt}")
             (request,) = run.begin(ticket, tokenizer, Limits(1, 1, 1000, 1000))
             assert request.generated == tokens[: len(request.generated)]
             for at in range(len(request.generated), len(tokens))[:tokens_per_attempt]:
