@@ -14,7 +14,7 @@ install: .venv/.installed
 # pyright uses one core, so it runs beside the tests. More workers than cores pay off only with the
 # tests that mostly wait for a broker: each must first import torch.
 check: PYTEST_FLAGS = --numprocesses 2 -m 'not (kafka or real_model or slow)'
-test: PYTEST_FLAGS = --numprocesses 3
+test: PYTEST_FLAGS = --numprocesses 4
 check test: .venv/.dev-installed
 	$(BIN)/python -c 'from devkit.local import require; require("chromium", "chromium")'
 	$(MAKE) --no-print-directory --jobs 2 lint pytest PYTEST_FLAGS="$(PYTEST_FLAGS)"

@@ -20,8 +20,8 @@ _PAGES = ("/", "/docs", "/openapi.json")
 
 def offered(url: str, key: str) -> dict[str, list[str]]:
     """The service must have a worker and have run a job, or some metrics are missing."""
-    from ...cli.main import fairlane
-    from ...schemas.policy import Policy
+    from fairlane.cli.main import fairlane
+    from fairlane.schemas.policy import Policy
 
     def get(path: str) -> str:
         request = urllib.request.Request(url + path, headers={"Authorization": f"Bearer {key}"})

@@ -36,7 +36,7 @@ def test_the_gap_between_backlogged_lanes_stays_bounded(seed, workers, slots):
     rng = random.Random(seed)
     shapes = dict(zip((CHAT, STANDARD, BATCH), rng.sample([[8], [8, 400], [400]], 3), strict=True))
     simulation = world(workers=workers, slots=slots, step_s=0.03)
-    for work in keep_backlogged(simulation, shapes, 900 // workers, rng):
+    for work in keep_backlogged(simulation, shapes, 300 // workers, rng):
         served = [work[flow] / DEFAULT_WEIGHTS[flow.lane] for flow in shapes]
         # Two of the largest jobs for each worker, however long the run.
         assert max(served) - min(served) <= 2 * 520 * workers

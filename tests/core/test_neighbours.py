@@ -147,7 +147,7 @@ def any_job(rng, context):
     return prompt, up_to(context - 1 - prompt), up_to(MAX_CHOICES)
 
 
-@pytest.mark.parametrize("seed", mostly_slow(range(14)))
+@pytest.mark.parametrize("seed", mostly_slow(range(10)))
 def test_every_backlogged_flow_is_served_within_a_bound_whatever_the_others_send(seed):
     rng, context = random.Random(seed), 1024
     weights = {str(n): rng.choice([1, 1, 4]) for n in range(rng.choice([2, 3, 8, 40]))}

@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-from devkit.gpu import check_family
 from devkit.processes import DEVKIT
 from devkit.tiny import FAMILIES, run, tiny_model
+from fairlane.devkit.gpu import check_family
 from fairlane.engine.attention import triton_kernels as attention
 from fairlane.engine.attention.paged import PagedAttention
 from fairlane.engine.interface import EngineSettings
