@@ -9,6 +9,7 @@ import re
 import sys
 import urllib.request
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import click
@@ -20,15 +21,16 @@ _PAGES = ("/", "/docs", "/openapi.json")
 
 def offered(url: str, key: str) -> dict[str, list[str]]:
     """The service must have a worker and have run a job, or some metrics are missing."""
-    from fairlane.cli.main import fairlane
-    from fairlane.schemas.policy import Policy
+    # By name, since this file also runs in an earlier release's environment.
+    fairlane = import_module("fairlane.cli.main").fairlane
+    policy = import_module("fairlane.schemas.policy").Policy.model_json_schema()
 
     def get(path: str) -> str:
         request = urllib.request.Request(url + path, headers={"Authorization": f"Bearer {key}"})
         with urllib.request.urlopen(request, timeout=60) as reply:
             return reply.read().decode()
 
-    commands, policy = dict(_commands("fairlane", fairlane)), Policy.model_json_schema()
+    commands = dict(_commands("fairlane", fairlane))
     params = [(name, each) for name, command in commands.items() for each in command.params]
     pages = [f"GET {path}" for path in _PAGES if get(path)]
     found = {
