@@ -27,9 +27,10 @@ def test_text_stop_strings_and_usage_survive_a_takeover_after_each_token(tiny, s
     def played(tokens_per_attempt):
         job = queued(max_tokens=len(tokens))
         while not job.ended:
-            attempt = job.attempt + 1
+            holding = Holding.of(job, 5, 0)
+            attempt = holding.attempt
             fold(job, wire.Started("job", attempt, f"w{attempt}"), 1)
-            run = Attempt(Holding.of(job, 5, 0), f"w{attempt}")
+            run = Attempt(holding, f"w{attempt}")
             (request,) = run.begin(ticket, tokenizer, Limits(1, 1, 1000, 1000))
             assert request.generated == tokens[: len(request.generated)]
             for at in range(len(request.generated), len(tokens))[:tokens_per_attempt]:

@@ -13,6 +13,7 @@ import transformers
 from devkit.tiny import run, tiny_model
 from fairlane.engine.interface import EngineSettings
 from fairlane.engine.models import loader
+from fairlane.engine.sampling.guide import Guide
 from fairlane.schemas.scores import Rows
 from fairlane.text.grammars import Constraint, grammar_of
 
@@ -98,8 +99,10 @@ KINDS = [
 
 @pytest.mark.parametrize(("kind", "value", "is_valid"), KINDS)
 def test_output_keeps_to_its_grammar_whoever_goes_on_with_it(
-    engine, tiny_model_files, kind, value, is_valid
+    engine, tiny_model_files, monkeypatch, kind, value, is_valid
 ):
+    # Each step waits for the compiler's thread, so that the same sequences always run together.
+    monkeypatch.setattr(Guide, "ready", True)
     grammar = grammar_of(tiny_model_files, Constraint("f", kind, value))
     settings = {"temperature": 1.0, "grammar": grammar, "eos_token_ids": (2,)}
     requests = [request(n, 31, 80, (10, 5, 0)[n % 3], n, seed=n, **settings) for n in range(9)]
