@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.parse import urlsplit
 
 import click
 
+from ..schemas.times import local_time
 from ..schemas.validation import is_http_url
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -55,6 +57,25 @@ class _Url(click.types.StringParamType):
 
 
 URL = _Url()
+
+
+class Time(click.types.StringParamType):
+    """A point in time, as Unix seconds. `02:00` is the next such time on the local clock.
+
+    If the eager option that `after` names is given, `02:00` is the next such time after that.
+    """
+
+    name = "time"
+
+    def __init__(self, after: str = "") -> None:
+        self._after = after
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        start = ctx.params.get(self._after) if ctx else None
+        try:
+            return local_time(str(value), max(time.time(), start if type(start) is float else 0))
+        except ValueError as error:
+            return self.fail(f"{error}. A local time such as 02:00 works too", param, ctx)
 
 
 class OutputPath(click.Path):
