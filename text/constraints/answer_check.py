@@ -10,7 +10,8 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
-from .sandbox import CPU_S, CannotStart, Sandbox, serve_requests
+from ..sandbox import Sandbox, Stopped
+from .grammar_check import CPU_S, MEMORY_BYTES
 
 # Those that jsonschema checks whichever other packages are installed.
 _FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
@@ -20,7 +21,7 @@ _GRAMMAR_FORMATS = ("date-time", "time", "duration", "hostname", "uri")
 
 class AnswerCheck:
     def __init__(self) -> None:
-        self._sandbox = Sandbox(__name__)
+        self._sandbox = Sandbox(CPU_S, MEMORY_BYTES)
         self.close = self._sandbox.close
 
     def problem(self, constraint: dict[str, Any], answer: str) -> str:
@@ -37,14 +38,12 @@ class AnswerCheck:
         if kind != "regex":
             value = json.dumps(value if kind == "json" else {"type": "object"})
         try:
-            found = self._sandbox.ask([kind, value, answer])
-        except CannotStart:
-            return "could not be checked, since the checking process did not start"
-        return f"could not be checked within {CPU_S} s" if found is None else found
+            return self._sandbox.call(_problem, kind, value, answer)
+        except Stopped:
+            return f"could not be checked within {CPU_S} s"
 
 
-def _problem(request: list[str]) -> str:
-    kind, source, answer = request
+def _problem(kind: str, source: str, answer: str) -> str:
     try:
         return (
             _against_regex(source, answer) if kind == "regex" else _against_schema(source, answer)
@@ -117,7 +116,3 @@ def _parsed(text: str) -> Any:
         raise ValueError
 
     return json.loads(text, parse_float=number, parse_constant=refuse)
-
-
-if __name__ == "__main__":
-    serve_requests(_problem)

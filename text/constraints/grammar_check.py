@@ -4,16 +4,21 @@ A few kilobytes of grammar can overflow the compiler's stack or keep it busy for
 cost its sender a 400, and nobody else an API replica or an engine.
 """
 
-import sys
 import threading
 import time
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...schemas.errors import Refusal
-from .sandbox import CPU_S, CannotStart, Sandbox, serve_requests
+from ..sandbox import Sandbox
 
+if TYPE_CHECKING:
+    from .grammar_compiler import Compiler
+
+CPU_S = 2
+MEMORY_BYTES = 4 * 1024**3
 _STACK_BYTES = 2 * 1024**2
 _REMEMBERED = 256
 
@@ -24,9 +29,14 @@ class CompileResult(NamedTuple):
     cpu_s: float
 
 
+class _UnusableTokenizer(Exception):
+    pass
+
+
 class GrammarCheck:
     def __init__(self, tokenizer: Path, vocab_size: int) -> None:
-        self._sandbox = Sandbox(__name__, str(tokenizer), str(vocab_size))
+        self._model = (tokenizer, vocab_size)
+        self._sandbox = Sandbox(CPU_S, MEMORY_BYTES, setup=partial(_prepare, *self._model))
         self.compile = lru_cache(_REMEMBERED)(self._compile)
 
     def problem(self, grammar: str) -> str:
@@ -35,21 +45,34 @@ class GrammarCheck:
 
     def _compile(self, grammar: str) -> CompileResult:
         try:
-            answer = self._sandbox.ask(grammar)
-        except CannotStart:
+            return self._sandbox.call(_compile, *self._model, grammar)
+        except _UnusableTokenizer:
             message = "Structured output cannot be used with this model's tokenizer."
             raise Refusal(400, "unsupported_parameter", message) from None
-        if answer is None:
+        except Exception:  # a limit, a crash, or whatever the compiler raises
             return CompileResult(f"it is too complex to compile within {CPU_S} s", CPU_S)
-        return CompileResult(*answer)
 
 
-def _serve() -> None:
+@cache
+def _compiler(tokenizer: Path, vocab_size: int) -> "Compiler":
     from .grammar_compiler import Compiler
 
-    compiler = Compiler(Path(sys.argv[1]).read_text("utf-8-sig"), int(sys.argv[2]))
+    return Compiler(tokenizer.read_text("utf-8-sig"), vocab_size)
 
-    def compile_one(grammar: str) -> CompileResult:
+
+def _prepare(tokenizer: Path, vocab_size: int) -> None:
+    try:
+        problem = _compile(tokenizer, vocab_size, 'start: "a"').problem
+    except Exception:  # the library refuses a tokenizer in many ways
+        raise _UnusableTokenizer from None
+    if problem:
+        raise _UnusableTokenizer
+
+
+def _compile(tokenizer: Path, vocab_size: int, grammar: str) -> CompileResult:
+    compiler = _compiler(tokenizer, vocab_size)
+
+    def timed() -> CompileResult:
         began = time.process_time()
         matcher = compiler.compile(grammar)
         if not (problem := matcher.get_error()):
@@ -57,11 +80,7 @@ def _serve() -> None:
             problem = "no text can match it, or it is too complex" if matcher.is_error() else ""
         return CompileResult(problem, time.process_time() - began)
 
-    if not compile_one('start: "a"').problem:
-        serve_requests(compile_one)
-
-
-if __name__ == "__main__":
     # An engine's steps run on its main thread, whose stack is larger than this.
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve).start()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(timed).result()
