@@ -6,37 +6,17 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from ..protocols.registry import ADAPTERS
-from ..protocols.tokenize import DetokenizeRequest, TokenizeRequest
-from ..schemas.bodies.requests import (
-    BatchRequest,
-    CancelRequest,
-    JobRequest,
-    KeyRequest,
-    MoveRequest,
-    PartitionsRequest,
-)
-from ..schemas.policy import Policy
+from .examples import EXAMPLES, PATH_EXAMPLES, Example
 from .http.priority import HEADER
 
 _REFERENCE = "#/components/schemas/{model}"
-_BODIES = (
-    *(adapter.request_type for adapter in ADAPTERS.values()),
-    TokenizeRequest,
-    DetokenizeRequest,
-    JobRequest,
-    MoveRequest,
-    PartitionsRequest,
-    BatchRequest,
-    CancelRequest,
-    KeyRequest,
-    Policy,
-)
+# Every body that a route takes, by name.
+_bodies: dict[str, type[BaseModel]] = {}
 
 
 def takes(body: type[BaseModel], prioritised: bool = True) -> dict[str, Any]:
-    """A route's `openapi_extra`."""
-    assert body in _BODIES
+    """The `openapi_extra` of a route that reads this body. `examples.py` has its example."""
+    _bodies[body.__name__] = body
     schema = {"$ref": _REFERENCE.format(model=body.__name__)}
     header = {
         "name": HEADER,
@@ -51,13 +31,35 @@ def takes(body: type[BaseModel], prioritised: bool = True) -> dict[str, Any]:
 
 
 def complete_document(app: FastAPI) -> None:
-    """Call once all routes are in place. FastAPI goes on serving the document edited here."""
+    """Adds the bodies, their examples and the ways to send a key, once all routes are in place.
+
+    FastAPI goes on serving the document that is edited here.
+    """
     document = app.openapi()
-    _, bodies = models_json_schema([(b, "validation") for b in _BODIES], ref_template=_REFERENCE)
+    _, schemas = models_json_schema(
+        [(each, "validation") for each in _bodies.values()], ref_template=_REFERENCE
+    )
     components = document["components"]
-    components["schemas"] |= bodies["$defs"]
+    components["schemas"] |= schemas["$defs"]
     components["securitySchemes"] = {
         "key": {"type": "http", "scheme": "bearer"},
         "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
     }
     document["security"] = [{}, {"key": []}, {"x-api-key": []}]
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            if example := EXAMPLES.get(f"{method.upper()} {path}"):
+                media = operation["requestBody"]["content"]["application/json"]
+                media["examples"] = {"example": _described(example)}
+            for parameter in operation.get("parameters", ()):
+                if parameter["in"] == "path" and parameter["name"] in PATH_EXAMPLES:
+                    parameter["example"] = PATH_EXAMPLES[parameter["name"]]
+
+
+def _described(example: Example) -> dict[str, Any]:
+    needs = f"Needs {example.needs}." if example.needs else "Works as it is."
+    return {
+        "summary": "Example",
+        "description": f"{needs} {example.note}".strip(),
+        "value": example.body,
+    }

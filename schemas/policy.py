@@ -274,6 +274,10 @@ class Policy(_Section):
     def tenant_by_key_hash(self) -> dict[str, str]:
         return {key: name for name, tenant in self.tenants.items() for key in tenant.keys}
 
+    @property
+    def has_admin_key(self) -> bool:
+        return any(tenant.admin and tenant.keys for tenant in self.tenants.values())
+
     def retention_s(self, tenant: str) -> float:
         settings = self.tenants.get(tenant)
         return (settings and settings.retention_s) or self.queue.retention_s

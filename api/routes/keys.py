@@ -1,22 +1,27 @@
 """Named API keys, and the audit log."""
 
 import secrets
-from typing import Any
+from operator import attrgetter
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Query, Request, Response
 
 from ...broker.control import Control
 from ...protocols.adapter import PageLimit
 from ...schemas import wire
+from ...schemas.bodies.accounts import KeyRequest, KeyStatus
 from ...schemas.bodies.replies import Json, page_of
-from ...schemas.bodies.requests import KeyRequest
 from ...schemas.errors import Refusal, invalid
 from ...schemas.policy import hash_key
 from ...schemas.validation import parse_json, validate
 from ..http.admins import Admins
+from ..http.outgoing import json_response
 from ..openapi import takes
 
 _TAGS: list[Any] = ["Operating"]
+_Search = Annotated[str, Query(description="Part of a key's name or id, in either case.")]
+_Limit = Annotated[int | None, Query(ge=1, description="By default, all.")]
+_age_order = attrgetter("created_at", "id")
 
 
 def add_key_routes(app: FastAPI, admins: Admins, control: Control) -> None:
@@ -58,12 +63,32 @@ def add_key_routes(app: FastAPI, admins: Admins, control: Control) -> None:
         return public(key) | {"key": secret}
 
     @app.get("/admin/keys", tags=_TAGS)
-    async def list_keys(request: Request, tenant: str | None = None) -> Json:
-        """All named keys, newest first, revoked and expired ones included."""
+    async def list_keys(
+        request: Request,
+        tenant: str | None = None,
+        status: KeyStatus | None = None,
+        search: _Search = "",
+        after: str | None = None,
+        limit: _Limit = None,
+    ) -> Response:
+        """Named keys, newest first. For the next page, pass `last_id` as `after`."""
         await admins.read_get(request)
-        keys = [each for each in control.keys.by_id.values() if tenant in (None, each.tenant)]
-        keys.sort(key=lambda each: each.created_at)
-        return {"object": "list", "data": list(map(public, keys))[::-1]}
+        ring, now, part = control.keys, admins.status.now(), search.strip().casefold()
+        keys = [
+            key
+            for key in ring.by_id.values()
+            if tenant in (None, key.tenant)
+            and (part in key.name.casefold() or part in key.id)
+            and (status is None or status == ring.status(key, now))
+        ]
+        whole = {"total": len(keys), "caller_id": admins.auth.caller(request).key_id}
+        if after:
+            if after not in ring.by_id:
+                raise invalid("after", "`after` is not the id of a key.")
+            keys = [key for key in keys if _age_order(key) < _age_order(ring.by_id[after])]
+        keys.sort(key=_age_order, reverse=True)
+        page = list(map(public, keys[:limit]))
+        return json_response(page_of(page, [key.id for key in keys], len(page)) | whole)
 
     @app.delete("/admin/keys/{key_id}", tags=_TAGS)
     async def revoke_key(request: Request, key_id: str) -> Json:

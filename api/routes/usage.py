@@ -1,4 +1,4 @@
-"""Reports of usage, as JSON or CSV."""
+"""Reports of usage, as JSON or CSV, and a tenant's own budget."""
 
 import csv
 import io
@@ -12,18 +12,23 @@ import msgspec
 from fastapi import Depends, FastAPI, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from ...broker.control import Control
 from ...broker.events import Events
 from ...core.folds.usage import Counts, date_of, day_at, day_of
+from ...schemas.bodies.accounts import Budget
 from ...schemas.errors import BrokerUnavailable, invalid
+from ...schemas.policy import Caller
 from ..http.auth import Auth
 from ..usage.book import UsageBook
-from ..usage.sheets import GROUPS, Row
+from ..usage.budgets import Budgets
+from ..usage.sheets import GROUPS, KEY_NAME, Row
 
 _DEFAULT_DAYS = 30
+_GROUPS = (*GROUPS, KEY_NAME)
 _Day = Annotated[str | None, Query(description="YYYY-MM-DD in UTC, or Unix seconds. Included.")]
 _Groups = Annotated[
     list[str] | None,
-    Query(description=f"Any of {', '.join(GROUPS)}, with commas. The default is tenant."),
+    Query(description=f"Any of {', '.join(_GROUPS)}, with commas. The default is tenant."),
 ]
 
 
@@ -40,10 +45,18 @@ class _Wanted:
         self.group_by = list(dict.fromkeys(filter(None, map(str.strip, names))))
 
 
-def add_usage_routes(app: FastAPI, auth: Auth, book: UsageBook, events: Events) -> None:
+def add_usage_routes(
+    app: FastAPI, auth: Auth, book: UsageBook, budgets: Budgets, events: Events, control: Control
+) -> None:
+    def key_names(caller: Caller) -> dict[str, str]:
+        """The names that the caller may read. An earlier tenant of its name was another team."""
+        own, is_admin = (caller.tenant, caller.generation), caller.settings.admin
+        keys = control.keys.by_id.values()
+        return {key.id: key.name for key in keys if is_admin or (key.tenant, key.generation) == own}
+
     async def answer(request: Request, wanted: _Wanted, tenant: str | None) -> Response:
-        if not set(wanted.group_by) <= set(GROUPS):
-            raise invalid("group_by", f"`group_by` takes any of {', '.join(GROUPS)}.")
+        if not set(wanted.group_by) <= set(_GROUPS):
+            raise invalid("group_by", f"`group_by` takes any of {', '.join(_GROUPS)}.")
         last = _day("end", wanted.end, day_at(events.status.now()))
         first = _day("start", wanted.start, max(0, last - _DEFAULT_DAYS + 1))
         if first > last:
@@ -52,7 +65,8 @@ def add_usage_routes(app: FastAPI, auth: Auth, book: UsageBook, events: Events) 
             # A job may just have ended on another replica.
             with suppress(BrokerUnavailable):
                 await events.catch_up_all()
-        rows = await book.report(range(first, last + 1), wanted.group_by, tenant)
+        names = key_names(auth.caller(request)) if KEY_NAME in wanted.group_by else {}
+        rows = await book.report(range(first, last + 1), wanted.group_by, tenant, names)
         fields = [*wanted.group_by, *Counts._fields]
         accepts_csv = request.headers.get("accept", "").startswith("text/csv")
         if wanted.format == "csv" or (accepts_csv and not wanted.format):
@@ -71,8 +85,14 @@ def add_usage_routes(app: FastAPI, auth: Auth, book: UsageBook, events: Events) 
 
     @app.get("/v1/usage", tags=["Operating"])
     async def own_usage(request: Request, wanted: Annotated[_Wanted, Depends()]) -> Response:
-        """The same, for the caller's tenant."""
+        """The caller's tenant's jobs that ended on these days, and their tokens."""
         return await answer(request, wanted, auth.caller(request).tenant)
+
+    @app.get("/v1/usage/budget", tags=["Operating"])
+    async def own_budget(request: Request) -> Budget:
+        """The caller's tenant's budget for this month, and how much of it is used."""
+        tenant = auth.caller(request).tenant
+        return budgets.report([tenant], events.status.now())[tenant]
 
 
 def _day(name: str, text: str | None, default: int) -> int:

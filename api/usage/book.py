@@ -3,7 +3,8 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
@@ -35,9 +36,8 @@ class UsageBook:
         self._archived: dict[Page, Sheet] = {}
         self._has_read_archive = False
         self._syncing = asyncio.Lock()
-        # Of this month's pages that only the archive has whole: each tenant's tokens, once asked.
-        self._archived_tokens: dict[tuple[Page, str], int] = {}
-        self._this_month: list[Page] = []
+        # Each tenant's tokens on this month's pages of the archive.
+        self._archived_tokens: dict[Page, Counter[str]] = {}
 
     async def run(self) -> None:
         is_failing = False
@@ -55,9 +55,8 @@ class UsageBook:
         """Reads the archive's news, and writes the days of which this replica knows more."""
         async with self._syncing:
             now = self._status.now()
-            self._archived = await asyncio.to_thread(self._read, day_at(now) - DAYS_KEPT)
-            self._has_read_archive, self._archived_tokens = True, {}
-            self._this_month = [page for page in self._archived if page.day in days_of_month(now)]
+            self._archived, self._archived_tokens = await asyncio.to_thread(self._read, now)
+            self._has_read_archive = True
             for model, view in list(self._followed()):
                 await self._fill_gaps(view, _source(model, view.file.topic_id), day_at(now))
             for page, (model, view) in self._ahead().items():
@@ -65,9 +64,13 @@ class UsageBook:
                 await asyncio.to_thread(self._archive.write, page, columns)
 
     async def report(
-        self, days: range, group_by: Sequence[str], tenant: str | None
+        self,
+        days: range,
+        group_by: Sequence[str],
+        tenant: str | None,
+        key_names: Mapping[str, str],
     ) -> Iterator[list[Row]]:
-        """Going through the result takes time, so do it on a thread."""
+        """Each group's totals on these days. Reading them takes time, so do it on a thread."""
         if not self._has_read_archive:
             try:
                 await self.sync()
@@ -83,22 +86,19 @@ class UsageBook:
         def rows() -> Iterator[list[Row]]:
             make = self._sheets.make
             fresh = {page: make(page.day, Columns.of(*each)) for page, each in ahead.items()}
-            yield from self._sheets.sum(list((archived | fresh).values()), group_by, tenant)
+            sheets = list((archived | fresh).values())
+            yield from self._sheets.sum(sheets, group_by, tenant, key_names)
 
         return rows()
 
-    def tokens_this_month(self, tenant: str) -> int:
-        """Input and output, of jobs that have ended."""
+    def tokens_this_month(self, tenants: Iterable[str]) -> dict[str, int]:
+        """Each tenant's input and output tokens in the jobs that have ended this month."""
         month, ahead = days_of_month(self._status.now()), self._ahead(or_level=True)
-        days = (view.state.usage.days[p.day] for p, (_, view) in ahead.items() if p.day in month)
-        tokens = sum(usage.tokens_by_tenant[tenant] for usage in days)
-        for page in self._this_month:
-            if page.day in month and page not in ahead:
-                if (page, tenant) not in self._archived_tokens:
-                    found = self._sheets.tokens_of(self._archived[page], tenant)
-                    self._archived_tokens[page, tenant] = found
-                tokens += self._archived_tokens[page, tenant]
-        return tokens
+        days = {page: each for page, each in self._archived_tokens.items() if page.day in month}
+        for page, (_, view) in ahead.items():
+            if page.day in month:
+                days[page] = view.state.usage.days[page.day].tokens_by_tenant
+        return {tenant: sum(each[tenant] for each in days.values()) for tenant in tenants}
 
     async def _fill_gaps(self, view: JobView, source: str, today: int) -> None:
         """Has a view count on from the archive, if events were deleted before it read them.
@@ -136,13 +136,15 @@ class UsageBook:
                     found[page] = (model, view)
         return found
 
-    def _read(self, first_day: int) -> dict[Page, Sheet]:
+    def _read(self, now: float) -> tuple[dict[Page, Sheet], dict[Page, Counter[str]]]:
         sheets: dict[Page, Sheet] = {}
-        for page, jobs in self._archive.tidy(first_day).items():
+        for page, jobs in self._archive.tidy(day_at(now) - DAYS_KEPT).items():
             if known := self._archived.get(page):
                 sheets[page] = known
             if not known or known.jobs < jobs:
                 # Another replica may just have put a fuller one in its place.
                 with suppress(FileNotFoundError):
                     sheets[page] = self._sheets.make(page.day, self._archive.read(page, jobs))
-        return sheets
+        month = days_of_month(now)
+        tokens = {p: self._sheets.tokens_by_tenant(s) for p, s in sheets.items() if p.day in month}
+        return sheets, tokens

@@ -1,13 +1,15 @@
 """`tokens_per_month`. It rests on the fold and the archive, which all replicas share."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from ...broker.control import Control
 from ...protocols.rendering import Rendered
 from ...schemas import wire
+from ...schemas.bodies.accounts import Budget
 from ...schemas.errors import BUDGET_EXCEEDED, Refusal
 from ...schemas.jobs import JobState
 from .book import UsageBook
@@ -57,10 +59,9 @@ class Budgets:
 
     def check(self, tenant: str) -> int | None:
         """Returns what is left beside waiting prompts, or None. Refuses if the budget is spent."""
-        settings = self._control.policy.tenants.get(tenant)
-        if not (budget := settings and settings.tokens_per_month):
+        if not (budget := self._budget(tenant)):
             return None
-        used = self._book.tokens_this_month(tenant) + self._prompt_tokens[tenant]
+        used = self._used([tenant])[tenant]
         if used >= budget:
             message = (
                 f"This tenant has used {used} of its {budget} tokens a month. "
@@ -68,6 +69,19 @@ class Budgets:
             )
             raise Refusal(429, BUDGET_EXCEEDED, message, reason="tokens_per_month")
         return budget - used
+
+    def report(self, tenants: Iterable[str], now: float) -> dict[str, Budget]:
+        """Each tenant's budget, and the count that `check` holds against it."""
+        today = datetime.fromtimestamp(now, UTC)
+        resets = datetime(today.year + today.month // 12, today.month % 12 + 1, 1, tzinfo=UTC)
+        return {
+            tenant: Budget(
+                tokens_per_month=self._budget(tenant),
+                used_tokens=used,
+                resets_at=resets.timestamp(),
+            )
+            for tenant, used in self._used(tenants).items()
+        }
 
     @contextmanager
     def reserve(self, tenant: str, job_id: str, rendered: Rendered) -> Iterator[None]:
@@ -83,6 +97,14 @@ class Budgets:
             yield
         finally:
             self._drop(self._being_accepted, job_id)
+
+    def _budget(self, tenant: str) -> int | None:
+        settings = self._control.policy.tenants.get(tenant)
+        return settings.tokens_per_month if settings else None
+
+    def _used(self, tenants: Iterable[str]) -> dict[str, int]:
+        ended = self._book.tokens_this_month(tenants)
+        return {tenant: tokens + self._prompt_tokens[tenant] for tenant, tokens in ended.items()}
 
     def _add(self, claims: dict[str, _Claim], job_id: str, claim: _Claim) -> None:
         self._drop(claims, job_id)

@@ -1,7 +1,8 @@
 """Days of usage as arrays, in which a year can be summed quickly."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from ...core.folds.usage import Counts, date_of
 from ...store.usage_archive import Columns
 
 GROUPS = ("tenant", "key", "model", "lane", "day")
+# A group that is not stored. Keys of one name count together, as an old key and its successor.
+KEY_NAME = "key_name"
 _ROWS_AT_ONCE = 2000
 
 Row = tuple[str | int | None, ...]
@@ -43,26 +46,36 @@ class Sheets:
         counts = np.array([getattr(columns, name) for name in Counts._fields], np.int64)
         return Sheet(sum(columns.jobs), names, counts, columns.next_offset)
 
-    def tokens_of(self, sheet: Sheet, tenant: str) -> int:
-        totals = Counts(*sheet.counts[:, self._rows_of(sheet, tenant)].sum(1).tolist())
-        return totals.input_tokens + totals.output_tokens
+    def tokens_by_tenant(self, sheet: Sheet) -> Counter[str]:
+        """Each tenant's input and output tokens."""
+        _, input_tokens, _, output_tokens = sheet.counts
+        totals = np.bincount(sheet.names[0], input_tokens + output_tokens).astype(np.int64)
+        with self._lock:
+            return Counter(dict(zip(self._numbers["tenant"], totals.tolist(), strict=False)))
 
     def sum(
-        self, sheets: Sequence[Sheet], group_by: Sequence[str], tenant: str | None
+        self,
+        sheets: Sequence[Sheet],
+        group_by: Sequence[str],
+        tenant: str | None,
+        key_names: Mapping[str, str] | None = None,
     ) -> Iterator[list[Row]]:
-        """The names and counts of each group, sorted by name, in several lists."""
+        """The names and counts of each group, sorted by name, in several lists.
+
+        `key_names` maps ids to names, for the group `KEY_NAME`. Any other key goes by its id.
+        """
         kept = [slice(None) if tenant is None else self._rows_of(each, tenant) for each in sheets]
         parts = list(zip(sheets, kept, strict=True))
         if not (size := sum(sheet.counts[0, rows].size for sheet, rows in parts)):
             return
         places, labels = np.zeros(size, np.int64), []
         for group in group_by:
+            stored, renamed = ("key", key_names or {}) if group == KEY_NAME else (group, {})
             with self._lock:
-                numbers = dict(self._numbers[group])
-            in_order = sorted(numbers)
-            ranks = np.argsort([numbers[name] for name in in_order])
+                by_number = [renamed.get(name, name) for name in self._numbers[stored]]
+            in_order, ranks = np.unique(np.array(by_number, object), return_inverse=True)
             column = np.concatenate(
-                [sheet.names[GROUPS.index(group), rows] for sheet, rows in parts]
+                [sheet.names[GROUPS.index(stored), rows] for sheet, rows in parts]
             )
             places = places * len(in_order) + ranks[column]
             labels.append(np.array([name or None for name in in_order], object))

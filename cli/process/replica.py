@@ -41,8 +41,9 @@ from ...api.routes.inference import add_inference_routes, add_model_routes
 from ...api.routes.jobs import add_job_routes
 from ...api.routes.keys import add_audit_routes, add_key_routes
 from ...api.routes.partitions import add_partition_routes
-from ...api.routes.policy import add_policy_routes
+from ...api.routes.policy import PolicyEditor, add_policy_routes
 from ...api.routes.status import add_probe_routes, add_report_routes
+from ...api.routes.tenants import add_tenant_routes
 from ...api.routes.timeline import add_timeline_routes
 from ...api.routes.tokens import add_render_routes, add_token_routes
 from ...api.routes.usage import add_usage_routes
@@ -250,7 +251,9 @@ class Replica:
         add_probe_routes(app, auth, log.events.status, log.views.values())
         totals = peers and peers.totals
         add_report_routes(app, auth, catalog, reports, self._metrics, self._state, totals)
-        add_policy_routes(app, admins, control, self._relays.objection, self.sweeper.tend_queues)
+        editor = PolicyEditor(admins, self._relays.objection, self.sweeper.tend_queues)
+        add_policy_routes(app, editor)
+        add_tenant_routes(app, editor, self._budgets)
         add_dead_letter_routes(app, admins, jobs, submitter, replies)
         add_control_routes(app, admins, control, member, reports, files, log.copy)
         add_partition_routes(app, admins, log.client, member.roster, list(log.views))
@@ -259,7 +262,7 @@ class Replica:
         add_admin_batch_routes(app, admins, batches)
         add_key_routes(app, admins, control)
         add_audit_routes(app, admins, control)
-        add_usage_routes(app, auth, self.usage, log.events)
+        add_usage_routes(app, auth, self.usage, self._budgets, log.events, control)
         add_dashboard_routes(app)
         complete_document(app)
 

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import click
 
+from ...schemas import times
 from ..connection import with_client
 from ..terminal import (
     local_time,
@@ -21,6 +22,8 @@ from ..terminal import (
 if TYPE_CHECKING:
     from ...client import Client
 
+_EXPIRY_HELP = "Its last day or a time, by this machine's clock, or a span such as 90d."
+
 
 @click.group()
 def keys() -> None:
@@ -30,11 +33,11 @@ def keys() -> None:
 @keys.command()
 @click.option("--tenant", required=True, help="One that the policy has.")
 @click.option("--name", required=True, help="Who or what the key is for.")
-@click.option("--expires-at", metavar="WHEN", help="A date or time in UTC, or a span such as 90d.")
+@click.option("--expires-at", metavar="WHEN", help=_EXPIRY_HELP)
 @with_client
 def create(client: "Client", expires_at: str | None, **body: str) -> None:
     """Make a key, and print it. It cannot be shown again."""
-    expiry = {"expires_at": expires_at and _expiry(expires_at)}
+    expiry = {"expires_at": None if expires_at is None else _expiry(expires_at)}
     key = client.request("POST", "/admin/keys", json=body | expiry)
     if not wants_json():
         click.echo(f"Made {key['id']}. Keep this key, since it is not shown again:", err=True)
@@ -43,9 +46,13 @@ def create(client: "Client", expires_at: str | None, **body: str) -> None:
 
 @keys.command("list")
 @click.option("--tenant")
+@click.option("--status", type=click.Choice(["active", "expired", "revoked"]))
+@click.option("--search", metavar="TEXT", help="Part of a key's name or id.")
+@click.option("--limit", type=click.IntRange(1), help="[all]")
+@click.option("--after", metavar="ID", help="For the next page: the id that the last page gave.")
 @with_client
 def list_keys(client: "Client", **query: Any) -> None:
-    """All named keys, newest first."""
+    """List named keys, newest first."""
     columns = ["Key", "Tenant", "Name", "Status", "Created", "Expires"]
     print_page(client.request("GET", "/admin/keys", query), columns, _key_row)
 
@@ -64,7 +71,12 @@ def revoke(client: "Client", key_id: str) -> None:
 @click.command()
 @click.option("--start", metavar="YYYY-MM-DD", help="The first day, in UTC. [30 days in all]")
 @click.option("--end", metavar="YYYY-MM-DD", help="The last day. [today]")
-@click.option("--group-by", default="tenant", help="Any of tenant,key,model,lane,day. [tenant]")
+@click.option(
+    "--group-by",
+    default="tenant",
+    show_default=True,
+    help="Any of tenant,key,key_name,model,lane,day.",
+)
 @click.option("--tenant", help="Admins: only this tenant.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @with_client
@@ -89,15 +101,22 @@ def audit(client: "Client", **query: Any) -> None:
     print_page(client.request("GET", "/admin/audit", query), columns, _audit_row)
 
 
-def _expiry(text: str) -> float | str:
+def _expiry(text: str) -> float:
+    from ...schemas.bodies.accounts import end_of_day
     from ...schemas.units import seconds_in
 
-    return text if (span_s := seconds_in(text)) is None else time.time() + span_s
+    if (span_s := seconds_in(text)) is not None:
+        return time.time() + span_s
+    try:
+        return times.local_time(end_of_day(text), time.time())
+    except ValueError:
+        forms = "a day such as 2027-06-30, a time such as 2027-06-30T18:00, or a span such as 90d"
+        raise click.BadParameter(f"it must be {forms}", param_hint="--expires-at") from None
 
 
 def _key_row(key: dict[str, Any]) -> tuple[object, ...]:
-    times = (key[name] and local_time(key[name]) for name in ("created_at", "expires_at"))
-    return key["id"], key["tenant"], key["name"], key["status"], *times
+    dates = (key[name] and local_time(key[name]) for name in ("created_at", "expires_at"))
+    return key["id"], key["tenant"], key["name"], key["status"], *dates
 
 
 def _print_usage(report: dict[str, Any]) -> None:

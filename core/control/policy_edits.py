@@ -100,6 +100,9 @@ def _replace_whole(after: Policy, in_force: Policy) -> Policy:
         ours, theirs = (each.tenants.get(name, Tenant()).keys for each in (after, in_force))
         if set(ours) != set(theirs):
             raise _conflict(f"tenants.{name}.keys", "differs from the keys in force")
+        if name not in after.tenants:
+            # It may have named keys, which would be revoked with it.
+            raise _conflict(f"tenants.{name}", "is in force, but not in the file")
     return after
 
 

@@ -1,6 +1,5 @@
 """What every protocol's request is built from, and the bodies of Fairlane's own routes."""
 
-from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, Tag, model_validator
@@ -204,24 +203,6 @@ class MoveRequest(OwnBody):
 
 class JobFilter(Body):
     metadata: Metadata
-
-
-def _as_seconds(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    try:
-        when = datetime.fromisoformat(value.strip())
-    except ValueError:
-        raise ValueError("it must be Unix seconds, or a time such as 2027-06-30T18:00Z") from None
-    return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
-
-
-class KeyRequest(OwnBody):
-    tenant: str
-    name: Annotated[str, Field(min_length=1, max_length=200)]
-    expires_at: Annotated[float, Field(lt=1e11), BeforeValidator(_as_seconds)] | None = Field(
-        default=None, description="Unix seconds, or a date or time in ISO 8601, by default in UTC."
-    )
 
 
 class CancelRequest(OwnBody):

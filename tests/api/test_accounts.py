@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from fairlane.cli.main import fairlane
 from fairlane.client import Client, FairlaneError
+from fairlane.schemas.times import iso
 
 from ..batching import ended, line, results, start
 from ..deployment import ENDLESS, TENANTS, Deployment, eventually
@@ -114,6 +115,30 @@ def test_a_key_expires_and_no_restart_or_edit_revives_a_revoked_one(embedded):
     assert api.get("/version").json() == {
         "version": api.get("/openapi.json").json()["info"]["version"]
     }
+
+
+def test_a_key_works_through_its_last_day_even_if_the_clocks_change(site, tenant, monkeypatch):
+    def expiry(text):
+        return iso(command(site.first, f"{create} {text}")["expires_at"])
+
+    tenant()
+    create = "keys create --tenant ops --name n --json --expires-at"
+    with monkeypatch.context() as in_berlin:
+        in_berlin.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        found = list(
+            map(expiry, ("2037-03-29", "2037-10-25", "2037-07-01T18:00", "2037-07-01T18Z"))
+        )
+    time.tzset()
+    assert found == [
+        "2037-03-29T22:00:00Z",
+        "2037-10-25T23:00:00Z",
+        "2037-07-01T16:00:00Z",
+        "2037-07-01T18:00:00Z",
+    ]
+    body = {"tenant": "ops", "name": "n", "expires_at": "2037-12-31"}
+    made = site.first.post("/admin/keys", json=body).json()
+    assert iso(made["expires_at"]) == "2038-01-01T00:00:00Z"
 
 
 def test_a_tenant_has_only_its_models_on_every_route(site, tenant):

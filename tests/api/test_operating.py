@@ -151,9 +151,7 @@ def test_controls_need_an_admin_and_no_web_page_can_post_to_them(site):
     paths = site.ops.get("/openapi.json").json()["paths"]
     for path, methods in ((p, m) for p, m in paths.items() if p.startswith("/admin")):
         action = "drain" if "worker" in path else "pause"
-        filled = path.format(
-            lane="batch", action=action, worker_id="w", job_id="j", key_id="k", batch_id="b"
-        )
+        filled = re.sub("{.*?}", "x", path.replace("{action}", action).replace("{lane}", "batch"))
         assert {site.acme.request(method, filled).status_code for method in methods} == {403}, path
     form = site.ops.post("/admin/lanes/batch/pause", headers={"Origin": "http://127.0.0.1:1"})
     assert form.status_code == 415

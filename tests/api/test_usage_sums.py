@@ -89,8 +89,8 @@ def test_usage_counts_on_when_events_were_deleted_before_a_new_view_read_them(
     fold(view, range(first_kept, end))
     for jobs in (end, end + 1, end + 2):
         asyncio.run(book.sync())
-        assert book.tokens_this_month("a") == 10 * jobs
+        assert book.tokens_this_month(["a"])["a"] == 10 * jobs
         fold(view, [jobs])
-        assert book.tokens_this_month("a") == 10 * (jobs + 1)
+        assert book.tokens_this_month(["a"])["a"] == 10 * (jobs + 1)
     view.close()
-    assert replica("new", first_kept)[1].tokens_this_month("a") == 10 * (end + 3)
+    assert replica("new", first_kept)[1].tokens_this_month(["a"]) == {"a": 10 * (end + 3)}

@@ -47,6 +47,7 @@ def test_an_edit_applies_only_what_it_changed(after, in_force, expected):
     [
         (ROTATED, FILE, ROTATED, "tenants.a.keys"),
         (None, FILE + "weight = 2", ROTATED, "tenants.a.keys"),
+        (None, FILE + "weight = 2", FILE + "[tenants.added]", "tenants.added"),
         (FILE, FILE + "weight = 2", FILE.partition("[tenants.b]")[0], "tenants.b"),
         (FILE, FILE.replace('["b"]', '["new"]'), ROTATED, "tenants"),
     ],
