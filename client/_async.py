@@ -2,6 +2,7 @@
 
 from asyncio import sleep
 from collections.abc import AsyncIterator, Mapping
+from datetime import datetime
 from typing import IO, Any, Self
 
 import httpx2
@@ -39,6 +40,7 @@ class AsyncClient:
         *,
         lane: Lane | None = None,
         priority: int | None = None,
+        start_at: datetime | float | str | None = None,
         ttl_s: float | None = None,
         timeout_s: float | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -51,6 +53,7 @@ class AsyncClient:
             url=url,
             lane=lane,
             priority=priority,
+            start_at=start_at.timestamp() if isinstance(start_at, datetime) else start_at,
             ttl_s=ttl_s,
             timeout_s=timeout_s,
             metadata=None if metadata is None else dict(metadata),

@@ -1,6 +1,7 @@
 """The client that blocks. Do not edit: `python -m devkit unasync` generates it."""
 
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from time import sleep
 from typing import IO, Any, Self
 
@@ -39,6 +40,7 @@ class Client:
         *,
         lane: Lane | None = None,
         priority: int | None = None,
+        start_at: datetime | float | str | None = None,
         ttl_s: float | None = None,
         timeout_s: float | None = None,
         metadata: Mapping[str, str] | None = None,
@@ -51,6 +53,7 @@ class Client:
             url=url,
             lane=lane,
             priority=priority,
+            start_at=start_at.timestamp() if isinstance(start_at, datetime) else start_at,
             ttl_s=ttl_s,
             timeout_s=timeout_s,
             metadata=None if metadata is None else dict(metadata),

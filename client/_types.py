@@ -18,6 +18,7 @@ class JobInfo(TypedDict):
     lane: Lane
     priority: int
     created_at: float
+    start_at: float | None
     started_at: float | None
     finished_at: float | None
     expires_at: float

@@ -32,7 +32,8 @@ class OffsetCommitter:
         while True:
             await asyncio.sleep(_EVERY_S)
             oldest = {at: end for at, end in self._ends.items() if at[1] in self._views.followed}
-            for job in self._views.live():
+            # A job that waits for its `start_at` is no lag, and must not call for workers.
+            for job in (each for each in self._views.live() if not each.is_scheduled):
                 place = (job.spec.ticket_lane, job.spec.partition)
                 oldest[place] = min(oldest[place], job.spec.ticket_offset)
             if oldest != committed:

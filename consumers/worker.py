@@ -39,7 +39,9 @@ _TICK_S = 0.25
 _GRACE_TICK_S = 0.05
 _RETRY_S = 0.5
 
-_ENDINGS_AT_ONCE = 1000
+_JOBS_AT_ONCE = 1000
+# API replicas get this long to say that a job's `start_at` has come.
+_API_GRACE_S = 1.0
 _CHANGED = "The model was replaced by one with another tokenizer. Submit the request again."
 
 _Kind = TypeVar("_Kind", bound=Attempt)
@@ -236,6 +238,7 @@ class Worker:
         summaries = self._member.roster.summaries(self._model.name)
         elsewhere = Elsewhere.of(summaries, followed, self._control.layout.count)
         waiting = sum(len(view.live) for view in followed.values()) - len(dispatcher.fleet.running)
+        waiting -= len(dispatcher.start_times)
         rules = self._control.policy.share_rules(now, waiting + elsewhere.waiting)
         dispatcher.set_rules(elsewhere.scaled(rules))
         dispatcher.taken_elsewhere = taken_elsewhere(summaries, followed, rules.max_running)
@@ -253,6 +256,8 @@ class Worker:
             for attempt in self._attempts.values()
             if attempt.job.finish_by < now
         ]
+        starting = dispatcher.start_times.before(now - _API_GRACE_S, _JOBS_AT_ONCE)
+        events += ((job, wire.Eligible(job.id)) for job in starting)
         for job, owner in dispatcher.fleet.running.values():
             if owner != member.id and member.roster.is_dead(owner):
                 events.append((job, wire.Released(job.id, job.attempt, owner, crashed=True)))
@@ -263,7 +268,7 @@ class Worker:
                 may_restart = is_ours and job.spec.lane not in dispatcher.paused
                 if not may_restart and job.id not in dispatcher.held:
                     events.append((job, wire.Released(job.id, job.attempt, owner)))
-        for job in islice(dispatcher.outdated.values(), _ENDINGS_AT_ONCE):
+        for job in islice(dispatcher.outdated.values(), _JOBS_AT_ONCE):
             # Only its owner can fail a job.
             author = (job.id, job.attempt + 1, member.id)
             failed = wire.Failed(*author, MODEL_CHANGED, _CHANGED)

@@ -12,6 +12,7 @@ from ..schemas.policy import Policy
 from .backlog import Backlog
 from .meters import Meter
 from .partitions.summaries import Elsewhere
+from .scheduled import ScheduledPlaces
 
 # OpenAI's clients give up on a longer hint.
 MAX_RETRY_AFTER_S = 120.0
@@ -42,6 +43,7 @@ class Admission:
         self._passes: Counter[Lane] = Counter()
         self.drain = {lane: Meter() for lane in Lane}
         self.elsewhere = Elsewhere()
+        self.scheduled = ScheduledPlaces()
 
     @property
     def depth(self) -> int:
@@ -49,6 +51,7 @@ class Admission:
 
     def observe(self, job: JobState, event: wire.Event | None, policy: Policy) -> None:
         lane, limits = job.spec.lane, policy.queue
+        self.scheduled.observe(job, event)
         if isinstance(event, wire.Accepted | wire.Moved):
             self._reservations.pop(job.id, None)
         elif isinstance(event, wire.Started) and job.attempt == 1:
@@ -71,11 +74,20 @@ class Admission:
             self._doomed[job_id] = reservation.displaces
         return reservation
 
+    def admit_scheduled(
+        self, job_id: str, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
+    ) -> Reservation:
+        """Admits a job that has a `start_at`, however full the queue is now. See `admit`."""
+        self.scheduled.reserve(job_id, tenant, tokens, policy, self.elsewhere)
+        return Reservation(lane, tenant, tokens, None)
+
     def admit_move(self, job: JobState, lane: Lane, policy: Policy, now: float) -> Lane:
         """Like `admit`, as if the job had left the queue and come again. Returns its new lane.
 
         It adds nothing to the queue, so it sheds no job and its tenant's cap does not apply.
         """
+        if job.spec.has_own_place:
+            return lane
         tenant, tokens = job.spec.tenant, job.spec.prompt_tokens
         place, takes_pass = self._decide(lane, tenant, tokens, policy, now, job)
         self._passes[lane] -= takes_pass
@@ -148,6 +160,7 @@ class Admission:
     def release(self, job_id: str) -> None:
         self._reservations.pop(job_id, None)
         self._doomed.pop(job_id, None)
+        self.scheduled.release(job_id)
 
     def drain_rate(self, now: float, lane: Lane | None = None) -> float:
         """Jobs a second that workers have lately been getting through."""
@@ -158,7 +171,7 @@ class Admission:
         for lane in (Lane.BATCH, Lane.STANDARD):
             for job in reversed(self._backlog) if self._backlog.lane_depth[lane] else ():
                 spec = job.spec
-                spared = job.attempt or spec.demoted or spec.row or spec.reply_to
+                spared = job.attempt or spec.demoted or spec.has_own_place or spec.reply_to
                 if spec.lane is lane and not spared and job.id not in taken:
                     return job
         return None

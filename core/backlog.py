@@ -48,9 +48,9 @@ class Backlog:
         self._lanes: dict[Lane, SortedList] = {}
         self._changes = 0
         self._sort_lanes()
-        # For each batch, its rows' turns by id. Rows have a cap of their own, so the counts that
-        # follow leave them out.
+        # For each batch, its rows' turns by id.
         self.rows: dict[str, dict[str, float]] = {}
+        # These leave out the jobs that have places of their own.
         self.lane_depth: Counter[Lane] = Counter()
         self.tenant_depth: Counter[str] = Counter()
         self.prompt_tokens = 0
@@ -170,7 +170,7 @@ class Backlog:
                 turns[job.id] = job.queued_at
             elif turns.pop(job.id) is not None and not turns:
                 del self.rows[row.batch]
-            return
-        self.lane_depth[spec.lane] += step
-        self.tenant_depth[spec.tenant] += step
-        self.prompt_tokens += step * spec.prompt_tokens
+        if not spec.has_own_place:
+            self.lane_depth[spec.lane] += step
+            self.tenant_depth[spec.tenant] += step
+            self.prompt_tokens += step * spec.prompt_tokens

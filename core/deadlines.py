@@ -13,12 +13,15 @@ from ..schemas.jobs import JobState
 _GRACE_S = 1.0
 
 
-class _Schedule:
+class Timetable:
     """Jobs in the order of a time that each is given."""
 
     def __init__(self) -> None:
         self._order = SortedList()
         self._entries: dict[str, tuple[float, JobState]] = {}
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def put(self, job: JobState, at: float) -> None:
         self.discard(job.id)
@@ -34,9 +37,19 @@ class _Schedule:
         return [self._entries[job_id][1] for _, job_id in self._order.islice(0, count)]
 
 
+class StartTimes(Timetable):
+    """The jobs that wait for their `start_at`."""
+
+    def observe(self, job: JobState) -> None:
+        if job.is_scheduled:
+            self.put(job, job.eligible_at)
+        else:
+            self.discard(job.id)
+
+
 class Deadlines:
     def __init__(self) -> None:
-        self._by_log, self._by_timer = _Schedule(), _Schedule()
+        self._by_log, self._by_timer = Timetable(), Timetable()
         # The timer's first reading after each job came, and the jobs that are new or have changed.
         self._known_since: dict[str, float] = {}
         self._changed: dict[str, JobState] = {}
@@ -50,7 +63,7 @@ class Deadlines:
             self._by_log.discard(job.id)
             self._known_since.pop(job.id, None)
             self._changed.pop(job.id, None)
-        else:
+        elif not job.is_scheduled:
             self._by_log.put(job, job.deadline)
             self._changed[job.id] = job
 
@@ -62,7 +75,7 @@ class Deadlines:
         """The jobs that are overdue by a timer that never steps, with how long each was known."""
         for job in self._changed.values():
             since = self._known_since.setdefault(job.id, timer)
-            self._by_timer.put(job, since + job.deadline - job.created_at + _GRACE_S)
+            self._by_timer.put(job, since + job.deadline - job.eligible_at + _GRACE_S)
         self._changed.clear()
         due = self._by_timer.before(timer, limit)
         return [(job, timer - self._known_since[job.id]) for job in due]

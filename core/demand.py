@@ -10,7 +10,7 @@ from typing import Self
 from ..schemas import wire
 from ..schemas.batches import BatchState
 from ..schemas.flows import ShareRules
-from ..schemas.jobs import JobState, Status
+from ..schemas.jobs import JobState
 from ..schemas.lanes import Lane
 from .backlog import Backlog
 from .folds.progress import Progress
@@ -76,10 +76,10 @@ class Demand:
 
     def track(self, job: JobState) -> None:
         """Call for each move or change of status, before the backlog takes it in."""
-        waits_as = job.spec if job.status is Status.QUEUED else None
+        waits_as = job.spec if job.is_in_line else None
         for spec, change in ((self._backlog.filed_as(job.id), -1), (waits_as, 1)):
             if spec:
-                due_at = job.created_at + min(spec.ttl_s, spec.timeout_s) / 2
+                due_at = job.eligible_at + min(spec.ttl_s, spec.timeout_s) / 2
                 key = (spec.lane, int(due_at // _BUCKET_S))
                 if not self._waiting[key].add(spec, change).choices:
                     del self._waiting[key]
@@ -88,7 +88,7 @@ class Demand:
         """For what is happening now, not for history that is being read again."""
         spec = job.spec
         if isinstance(event, wire.Started) and job.attempt == 1 and not spec.row:
-            if now - job.created_at <= _WINDOW_S:
+            if now - job.eligible_at <= _WINDOW_S:
                 if not self._started or abs(now - self._started[-1][0]) >= 1:
                     self._started.append([now, 0.0])
                 self._started[-1][1] += self._work(spec.lane, _Sum().add(spec))
@@ -113,7 +113,7 @@ class Demand:
             self._busy_worker_s = (
                 self._busy_worker_s * kept + min(workers, running or 1) * elapsed_s
             )
-        if workers and any(now - job.created_at > _FULL_AFTER_S for job in heads):
+        if workers and any(now - job.eligible_at > _FULL_AFTER_S for job in heads):
             self._full_work = self._full_work * kept + self._done
             self._full_worker_s = self._full_worker_s * kept + workers * elapsed_s
         self._ticked_at, self._done = now, 0.0

@@ -7,12 +7,12 @@ from sortedcontainers import SortedList
 
 from ..schemas import wire
 from ..schemas.flows import ShareRules
-from ..schemas.jobs import JobState, Status
+from ..schemas.jobs import JobState
 from ..schemas.lanes import Lane
 from ..schemas.policy import Policy
 from .admission import Admission
 from .backlog import Backlog
-from .deadlines import Deadlines
+from .deadlines import Deadlines, StartTimes
 from .demand import Demand
 from .partitions.summaries import Elsewhere
 
@@ -30,6 +30,7 @@ class JobQueue:
         self.arrivals = {lane: SortedList() for lane in Lane}
         self.queued_tokens: Counter[Lane] = Counter()
         self._arrival_of: dict[str, float] = {}
+        self.start_times = StartTimes()
         self.deadlines = Deadlines()
 
     @property
@@ -57,7 +58,8 @@ class JobQueue:
         return self.deadlines.overdue(now, limit)
 
     def observe(self, job: JobState, event: wire.Event | None, policy: Policy) -> None:
-        spec, is_queued = job.spec, job.status is Status.QUEUED
+        spec = job.spec
+        self.start_times.observe(job)
         self.demand.track(job)
         self.running.pop(job.id, None)
         if job.owner:
@@ -65,7 +67,7 @@ class JobQueue:
         if before := self.backlog.filed_as(job.id):
             self.arrivals[before.lane].remove(self._arrival_of.pop(job.id))
             self.queued_tokens[before.lane] -= spec.prompt_tokens
-        if is_queued:
+        if job.is_in_line:
             self._arrival_of[job.id] = job.waits_since
             self.arrivals[spec.lane].add(job.waits_since)
             self.queued_tokens[spec.lane] += spec.prompt_tokens

@@ -13,7 +13,8 @@ from .wire import Accepted, FinishReason
 # for at least as long. So a late duplicate can never revive a job.
 HORIZON_S = 600.0
 
-# No job lives longer than this, nor is kept longer afterwards. Topics retain more than both.
+# No job lives longer than this once it is eligible, nor is kept longer afterwards. Topics retain
+# more than both.
 MAX_LIFE_S = 3 * 86400.0
 MAX_KEEP_S = 3 * 86400.0
 
@@ -81,12 +82,14 @@ class JobState(msgspec.Struct, gc=False):
     deleted_at: float | None = None
     # When its first token was made.
     began_at: float | None = None
-    # Its latest starts, hand-backs and moves: the time, what happened, and the worker or lane.
+    # Its latest steps, such as starts and moves: the time, what happened, and any worker or lane.
     moves: tuple[tuple[float, str, str], ...] = ()
     # How often `spec` has been given another lane or priority.
     times_moved: int = 0
     # When it last changed lanes before its first start.
     changed_lane_at: float | None = None
+    # Whether it still waits for its `start_at`. Such a job is queued, but not in line.
+    is_scheduled: bool = False
 
     @property
     def id(self) -> str:
@@ -101,22 +104,33 @@ class JobState(msgspec.Struct, gc=False):
         return self.crashes >= SUSPECT_AFTER_CRASHES
 
     @property
+    def is_in_line(self) -> bool:
+        """Whether it waits only for a worker."""
+        return self.status is Status.QUEUED and not self.is_scheduled
+
+    @property
+    def eligible_at(self) -> float:
+        """The earliest time at which it may start. Its waits and deadlines count from then."""
+        start_at = self.spec.start_at
+        return start_at if start_at and start_at > self.created_at else self.created_at
+
+    @property
     def queued_at(self) -> float:
         """The time from which its place in line counts."""
-        return self.spec.row.queued_at if self.spec.row else self.created_at
+        return self.spec.row.queued_at if self.spec.row else self.eligible_at
 
     @property
     def waits_since(self) -> float:
         """When it began to wait in its present lane."""
-        return self.changed_lane_at or self.created_at
+        return self.changed_lane_at or self.eligible_at
 
     @property
     def start_by(self) -> float:
-        return self.created_at + self.spec.ttl_s
+        return self.eligible_at + self.spec.ttl_s
 
     @property
     def finish_by(self) -> float:
-        return self.created_at + self.spec.timeout_s
+        return self.eligible_at + self.spec.timeout_s
 
     @property
     def deadline(self) -> float:

@@ -28,15 +28,15 @@ class Peer(msgspec.Struct, frozen=True, gc=False):
 class LaneSummary(msgspec.Struct, array_like=True, gc=False):
     waiting: int = 0
     waiting_tokens: int = 0
-    # Those of `waiting` that are rows of batches, which face no admission.
-    rows: int = 0
-    row_tokens: int = 0
+    # Those of `waiting` that have places of their own, and so take none of `capacity`.
+    exempt: int = 0
+    exempt_tokens: int = 0
     running: int = 0
     waits_since: float | None = None
 
 
 class TenantSummary(msgspec.Struct, array_like=True, gc=False):
-    # When its oldest unfinished job came.
+    # When its oldest unfinished job became eligible.
     since: float
     # Jobs that count towards `max_queued`.
     queued: int = 0
@@ -45,6 +45,8 @@ class TenantSummary(msgspec.Struct, array_like=True, gc=False):
     running: int = 0
     chatting: int = 0
     widest: int = 0
+    # Jobs that count towards `max_scheduled`.
+    scheduled: int = 0
 
 
 class Summary(msgspec.Struct, array_like=True, gc=False):
@@ -55,5 +57,8 @@ class Summary(msgspec.Struct, array_like=True, gc=False):
     lanes: list[LaneSummary]
     # Jobs that have waited for a while, and that only lack a worker.
     stalled: int = 0
-    # Only those with `max_queued` or `max_running`.
+    # Only those with `max_queued` or `max_running`, or with jobs that have a `start_at`.
     tenants: dict[str, TenantSummary] = {}
+    # Waiting jobs that have a `start_at`, whether or not it has come.
+    scheduled: int = 0
+    scheduled_tokens: int = 0

@@ -76,6 +76,7 @@ class Queue(_Section):
     capacity: _Count = 10_000
     max_queued_tokens: _Count = 100_000_000
     max_batch_rows: _Count = 10_000
+    max_scheduled: _Count = 10_000
     interactive_quota: _Fraction = 0.6
     throttle_at: _Fraction = 0.7
     refuse_at: _Fraction = 0.9
@@ -222,6 +223,7 @@ class Tenant(_Section):
     # Served names and aliases. None allows all.
     models: tuple[_ModelName, ...] | None = None
     max_queued: _Count | None = None
+    max_scheduled: _Count | None = None
     max_running: _Count | None = None
     max_connections: _Count = 10_000
     requests_per_minute: _Count | None = None
@@ -281,6 +283,13 @@ class Policy(_Section):
     def retention_s(self, tenant: str) -> float:
         settings = self.tenants.get(tenant)
         return (settings and settings.retention_s) or self.queue.retention_s
+
+    def max_scheduled(self, tenant: str) -> int | None:
+        """How many of a tenant's jobs with a `start_at` may wait. An open service has no limit."""
+        if (settings := self.tenants.get(tenant)) is None:
+            return None
+        # These jobs hold their places for days, so by default no tenant can take them all.
+        return settings.max_scheduled or settings.max_queued or -(-self.queue.max_scheduled // 2)
 
     def ttl_s(self, lane: Lane) -> float:
         return self.lanes.get(lane, LaneSettings()).ttl_s or _DEFAULT_TTL_S[lane]

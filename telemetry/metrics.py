@@ -193,7 +193,7 @@ class Metrics:
         for choice in job.choices:
             counts["vllm:request_success"][*lane, choice.finish_reason or unfinished] += 1
         if job.status is Status.COMPLETED:
-            self._measure(lane, "e2e_request_latency", job.created_at, job.finished_at)
+            self._measure(lane, "e2e_request_latency", job.eligible_at, job.finished_at)
             self._measure(lane, "request_inference_time", job.started_at, job.finished_at)
             self._measure(lane, "request_decode_time", job.began_at, job.finished_at)
             if (steps := max(job.positions) - 1) > 0 and not job.spec.pool:
@@ -255,6 +255,11 @@ def _gauges(reports: list[ModelReport], replica: ReplicaState) -> Iterator[Metri
             "fairlane_workers_needed",
             "To meet the jobs' deadlines.",
             [r.workers_needed for r in reports],
+        ),
+        (
+            "fairlane_scheduled_jobs",
+            "Jobs that have a start_at, and have yet to start.",
+            [r.scheduled for r in reports],
         ),
         (
             "fairlane_queue_capacity",

@@ -67,7 +67,7 @@ class AttemptTrace:
         spec, context = job.spec, _context(job.spec.traceparent)
         labels = {"fairlane.job.id": job.id, "fairlane.lane": spec.lane.value}
         if job.attempt == 1:
-            since = int(job.created_at * 1e9)
+            since = int(job.eligible_at * 1e9)
             _tracer.start_span("queue", context, attributes=labels, start_time=since).end()
         labels |= {"fairlane.tenant": spec.tenant, "fairlane.worker": worker}
         self._run = _tracer.start_span("run", context, trace.SpanKind.CONSUMER, labels)

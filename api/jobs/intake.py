@@ -133,7 +133,8 @@ class Intake:
         self.events.status.require_current(_MAX_LAG_S)
         self.views[model].require_disk()
         self._rate_limits.check(caller, tokens, now)
-        place = admission.admit(job_id, lane, caller.tenant, tokens, self.control.policy, now)
+        admit = admission.admit_scheduled if prepared.start_at else admission.admit
+        place = admit(job_id, lane, caller.tenant, tokens, self.control.policy, now)
         self._rate_limits.charge(caller, tokens, (model, address))
         held_s = 0.0
         try:
@@ -146,7 +147,7 @@ class Intake:
                 with suppress(BrokerUnavailable):
                     await self.events.publish(model, victim.spec.partition, [wire.Shed(victim.id)])
             position = answer.numbers.get(job_id)
-            if (position or 0) > 1:
+            if (position or 0) > 1 or job.is_scheduled:
                 held_s = _SUMMARISED_S
             return Found(prepared.model, job, position)
         except (BrokerUnavailable, Refusal, Misplaced, asyncio.CancelledError):

@@ -74,6 +74,7 @@ class PreparedJob:
     stated_max_tokens: bool = False
     webhook_url: str | None = None
     reply_to: wire.ReplyTo | None = None
+    start_at: float | None = None
 
     @property
     def affinity(self) -> int:
@@ -101,6 +102,10 @@ class Preparer:
         webhook_url = job.webhook_url if job else None
         if webhook_url is not None and (problem := _webhook_problem(webhook_url, caller)):
             raise invalid("webhook_url", f"`webhook_url`: {problem}.")
+        if body.model_extra and body.model_extra.get("start_at") is not None:
+            # Like any unknown field it would be ignored, and the job would start at once.
+            message = "`start_at` goes beside `body` in POST /v1/jobs, or in POST /v1/batches."
+            raise invalid("start_at", message)
         previous = await adapter.previous(body, caller.namespace, self.stored)
         renderer = self.catalog.renderer(model)
         reads_images = bool(model.vision or renderer.caps.allowed_media_domains)
@@ -127,6 +132,7 @@ class Preparer:
             metadata=job.metadata if job else options.metadata,
             webhook_url=webhook_url,
             reply_to=submission.reply_to,
+            start_at=job and job.start_at,
         )
 
 
@@ -137,8 +143,8 @@ def _webhook_problem(url: str, caller: Caller) -> str | None:
     return webhook.objection(url)
 
 
-def prepare_retry(caller: Caller, found: Found, ticket: wire.Ticket) -> PreparedJob:
-    """The same prompt, settings and seed."""
+def prepare_retry(caller: Caller, found: Found, ticket: wire.Ticket, now: float) -> PreparedJob:
+    """A job with the same prompt, settings and seed, and any `start_at` that is still to come."""
     spec, url = found.job.spec, found.job.spec.webhook_url
     content = {name: getattr(ticket, name) for name in TICKET_FIELDS}
     return PreparedJob(
@@ -156,6 +162,7 @@ def prepare_retry(caller: Caller, found: Found, ticket: wire.Ticket) -> Prepared
         retry_of=spec.id,
         stated_max_tokens=spec.stated_max_tokens,
         webhook_url=url if url and not _webhook_problem(url, caller) else None,
+        start_at=spec.start_at if spec.start_at and spec.start_at > now else None,
     )
 
 

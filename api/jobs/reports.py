@@ -22,6 +22,7 @@ from ...schemas.bodies.replies import (
 )
 from ...schemas.jobs import JobState, Status
 from ...schemas.lanes import Lane
+from ...schemas.times import iso
 from ...store.views import Views
 from ...telemetry.activity import Activity
 from .lookup import Found
@@ -49,6 +50,7 @@ class Reports:
             lane=spec.lane,
             priority=spec.priority,
             created_at=job.created_at,
+            start_at=spec.start_at,
             started_at=job.started_at,
             finished_at=job.finished_at,
             expires_at=job.deadline,
@@ -61,7 +63,9 @@ class Reports:
             batch_id=spec.row and (spec.row.whole or spec.row.batch),
             tenant=spec.tenant,
         )
-        if job.status is Status.QUEUED and (position := queue.position(job) or found.position):
+        if job.is_scheduled:
+            public.waiting_reason = f"it is scheduled for {iso(job.eligible_at)}"
+        elif job.is_in_line and (position := queue.position(job) or found.position):
             public.queue_position = position
             if reason := self._obstacle(name, job):
                 public.waiting_reason = reason
@@ -120,7 +124,10 @@ class Reports:
         needed = queue.demand.workers_needed(now, filled, batches, paused, queue.elsewhere.seen)
         if any(each.waiting for lane, each in others.items() if lane not in paused):
             needed = max(1, needed)
-        return ModelReport(model=model, lanes=lanes, workers=workers, workers_needed=needed)
+        scheduled = len(queue.admission.scheduled) + queue.elsewhere.scheduled
+        return ModelReport(
+            model=model, lanes=lanes, scheduled=scheduled, workers=workers, workers_needed=needed
+        )
 
     def worker(self, name: str) -> WorkerReport | None:
         return next(
@@ -190,7 +197,7 @@ def _usage(job: JobState, reasoning_tokens: int | None) -> Usage:
 def _moments(job: JobState) -> list[Moment]:
     moments = [Moment(at=job.created_at, event="accepted")]
     for at, event, where in job.moves:
-        worker, lane = (None, Lane(where)) if event == "moved" else (where, None)
+        worker, lane = (None, Lane(where)) if event == "moved" else (where or None, None)
         moments.append(Moment(at=at, event=event, worker=worker, lane=lane))
     if job.began_at is not None:
         moments.append(Moment(at=job.began_at, event="first_token"))

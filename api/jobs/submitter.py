@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,13 +12,16 @@ from fastapi import Request
 
 from ...broker.status import LogStatus
 from ...core.partitions.layout import Address
+from ...core.scheduled import fit_timeout
 from ...protocols.adapter import Adapter
 from ...protocols.registry import ADAPTERS
 from ...schemas.bodies.requests import GenerationRequest, JobRequest, MoveRequest
 from ...schemas.errors import Refusal
+from ...schemas.lanes import Lane
 from ...schemas.policy import Caller
 from ...schemas.validation import parse_json, validate
 from ...schemas.wire import ReplyTo
+from ...text.model import Model
 from ..http.incoming import Bodies, request_id
 from ..http.open_requests import open_request
 from ..http.priority import PriorityHeader, cap, stated_priority
@@ -88,7 +90,7 @@ class Submitter:
         submission, _ = await self._parse_job(
             request, caller, await self.bodies.read(request), None
         )
-        return await self.preparer.prepare(submission)
+        return self._fit_to_log(await self.preparer.prepare(submission))
 
     async def retry(self, caller: Caller, found: Found, key: str | None) -> Found:
         async def prepare() -> PreparedJob:
@@ -99,7 +101,7 @@ class Submitter:
             if found.job.spec.fingerprint.tokenizer != found.model.fingerprint.tokenizer:
                 message = "The model's tokenizer has changed since the job was submitted."
                 raise Refusal(409, "bad_ticket", message)
-            return prepare_retry(caller, found, await self.results.ticket(found))
+            return prepare_retry(caller, found, await self.results.ticket(found), self.status.now())
 
         return await self._once(caller, Idempotency(key, found.job.id) if key else None, prepare)
 
@@ -150,10 +152,21 @@ class Submitter:
         return await self.bodies.read(request)
 
     async def _submit(self, submission: Submission, once: Idempotency | None) -> Found:
-        check = partial(self.intake.precheck, submission.caller)
-        return await self._once(
-            submission.caller, once, lambda: self.preparer.prepare(submission, check)
-        )
+        caller, job = submission.caller, submission.job
+
+        def check(model: Model, lane: Lane) -> None:
+            # A job with a `start_at` needs no place in its lane.
+            self.intake.precheck(caller, model, None if job and job.start_at else lane)
+
+        return await self._once(caller, once, lambda: self.preparer.prepare(submission, check))
+
+    def _fit_to_log(self, job: PreparedJob) -> PreparedJob:
+        """Shortens a job's default timeout, or refuses the job, if it would outlive its ticket."""
+        if job.start_at is None:
+            return job
+        now, keep_s = self.status.now(), self.intake.control.policy.retention_s(job.caller.tenant)
+        timeout_s = fit_timeout(job.start_at, now, job.ttl_s, job.timeout_s, keep_s)
+        return dataclasses.replace(job, timeout_s=timeout_s)
 
     async def _once(
         self,
@@ -162,14 +175,15 @@ class Submitter:
         prepare: Callable[[], Awaitable[PreparedJob]],
     ) -> Found:
         if once is None:
-            return await self.intake.accept(await prepare(), None)
+            return await self.intake.accept(self._fit_to_log(await prepare()), None)
         job_id, found = Idempotency.id_for("job", caller.namespace, once.key), None
         async with self._submitting.setdefault(job_id, asyncio.Lock()):
             while found is None:
                 place = await self.jobs.directory.find_keyed(job_id)
                 if isinstance(place, Address):
                     with suppress(Misplaced):
-                        found = await self.intake.accept(await prepare(), (place, once.digest))
+                        job = self._fit_to_log(await prepare())
+                        found = await self.intake.accept(job, (place, once.digest))
                 else:
                     found = self.jobs.found(place)
         once.require_same(found.job.spec.request_digest)

@@ -1,4 +1,4 @@
-"""Ends the jobs that nobody else would: those past a deadline, and those whose client has gone."""
+"""Writes the events that no request would: for a start time, a deadline, or a client that left."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from ...schemas.jobs import HORIZON_S
 from ...store.views import Views
 
 _TICK_S = 0.2
-_EXPIRIES_AT_ONCE = 2000
+_JOBS_AT_ONCE = 2000
 # In a partition that this replica does not follow, it cannot see a late job land.
 _BLIND_EVERY_S = 5.0
 
@@ -78,8 +78,10 @@ class Sweeper:
         for model, queue in self.queues.items():
             due = [e for e in self._abandoned.values() if e.model == model and self._is_due(e, now)]
             events = [(each.partition, each.event) for each in due]
-            events += ((j.spec.partition, expiry(j)) for j in queue.overdue(now, _EXPIRIES_AT_ONCE))
-            outstayed = queue.deadlines.outstayed(time.monotonic(), _EXPIRIES_AT_ONCE)
+            starting = queue.start_times.before(now, _JOBS_AT_ONCE)
+            events += ((job.spec.partition, wire.Eligible(job.id)) for job in starting)
+            events += ((j.spec.partition, expiry(j)) for j in queue.overdue(now, _JOBS_AT_ONCE))
+            outstayed = queue.deadlines.outstayed(time.monotonic(), _JOBS_AT_ONCE)
             events += ((job.spec.partition, expiry(job, waited_s)) for job, waited_s in outstayed)
             if dead := {replica for replica in queue.waiters if self.roster.is_dead(replica)}:
                 why = "The API replica on which its client waited has gone."

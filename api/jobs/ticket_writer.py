@@ -104,6 +104,7 @@ class TicketWriter:
             partitions=address.partitions,
             generation=generation,
             stated_readers=job.readers,
+            start_at=job.start_at,
         )
 
 

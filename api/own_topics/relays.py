@@ -60,7 +60,8 @@ class Relays:
     def observe(self, job: JobState, _: wire.Event | None = None) -> None:
         if job.spec.reply_to:
             ids = self._unfinished.setdefault(job.spec.tenant, set())
-            (ids.discard if job.ended else ids.add)(job.id)
+            # A job that waits for its `start_at` must not hold up the records behind it.
+            (ids.discard if job.ended or job.is_scheduled else ids.add)(job.id)
             if job.ended and (relay := self._writing.get(job.spec.tenant)):
                 relay.more.set()
 

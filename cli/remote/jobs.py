@@ -142,8 +142,11 @@ def _own_or_any(client: "Client", method: str, job_id: str, action: str) -> tupl
 
 
 def _job_row(job: dict[str, Any]) -> tuple[object, ...]:
-    waited = (job["started_at"] or job["finished_at"] or time.time()) - job["created_at"]
-    return job["id"], job["status"], job["lane"], job["tenant"], seconds(waited)
+    eligible_at = max(job["created_at"], job["start_at"] or 0)
+    waited_s = (job["started_at"] or job["finished_at"] or time.time()) - eligible_at
+    is_scheduled = job["status"] == "queued" and job["start_at"] and waited_s < 0
+    waited = f"starts {local_time(eligible_at)}" if is_scheduled else seconds(waited_s)
+    return job["id"], job["status"], job["lane"], job["tenant"], waited
 
 
 def _print_summary(job: dict[str, Any]) -> None:
@@ -152,6 +155,8 @@ def _print_summary(job: dict[str, Any]) -> None:
 
 def _print_job(job: dict[str, Any]) -> None:
     _print_summary(job)
+    if job["start_at"]:
+        say(f"Its start_at is {local_time(job['start_at'])}.")
     if job["why_waiting"]:
         say(f"{job['why_waiting']} It expires at {local_time(job['expires_at'])}.")
     if error := job["error"]:

@@ -5,9 +5,10 @@ from itertools import chain, takewhile
 
 from ...schemas import wire
 from ...schemas.flows import Flow, ShareRules, Standing
-from ...schemas.jobs import JobState, Status
+from ...schemas.jobs import JobState
 from ...schemas.lanes import LANE_ORDER, Lane
 from ..backlog import Backlog
+from ..deadlines import StartTimes
 from ..folds.progress import Progress
 from ..ledger import Ledger
 from ..partitions.summaries import Taken
@@ -26,6 +27,7 @@ class Dispatcher:
         self._id = worker_id
         self.ledger = Ledger()
         self.backlog = Backlog(self.ledger.rules)
+        self.start_times = StartTimes()
         self.fleet = Fleet(worker_id, capacity)
         self.held: dict[str, Holding] = {}
         self.paused: frozenset[Lane] = frozenset()
@@ -71,6 +73,9 @@ class Dispatcher:
 
     def observe(self, job: JobState, event: wire.Event | None) -> None:
         """Take in a change that the fold made. Other workers' work is charged from here."""
+        self.start_times.observe(job)
+        if job.is_scheduled:
+            return
         if isinstance(event, wire.Started) and event.worker != self._id and event.attempt == 1:
             self.ledger.charge(job.spec.flow, job.spec.prompt_tokens, 0)
         holding, is_moved = self.held.get(job.id), isinstance(event, wire.Moved)
@@ -82,7 +87,7 @@ class Dispatcher:
             self.fleet.observe(job)
         if holding and (job.ended or (job.attempt >= holding.attempt and job.owner != self._id)):
             del self.held[job.id]
-        if job.status is Status.QUEUED:
+        if job.is_in_line:
             self.offer(job)
         else:
             self._withdraw(job.id)
@@ -109,7 +114,7 @@ class Dispatcher:
     def let_go(self, job: JobState) -> None:
         """Stops holding a job, because the engine is done with it or the claim was lost."""
         self.held.pop(job.id, None)
-        if job.status is Status.QUEUED:
+        if job.is_in_line:
             self.offer(job)
 
     def charge(self, job_id: str, prompt_tokens: int, output_tokens: int, now: float) -> None:

@@ -69,10 +69,10 @@ class Fleet:
         self.recount(job)
         if (
             not (job.attempt or job.ended or job.times_moved)
-            and job.created_at < self._log_time - _RECENT_S
+            and job.eligible_at < self._log_time - _RECENT_S
         ):
-            self._log_time = job.created_at  # The clock has stepped back.
-        self._advance(job.finished_at or job.started_at or job.created_at)
+            self._log_time = job.eligible_at  # The clock has stepped back.
+        self._advance(job.finished_at or job.started_at or job.eligible_at)
         if job.owner:
             self.running[job.id] = (job, job.owner)
             if job.owner != self._own_id:
@@ -110,8 +110,8 @@ class Fleet:
         preference = self._preferred.get(job.id)
         if job.id in self._overdue:
             return False
-        if job.spec.partition not in self.home and now < job.created_at + STALLED_AFTER_S:
-            until = job.created_at + STALLED_AFTER_S
+        if job.spec.partition not in self.home and now < job.eligible_at + STALLED_AFTER_S:
+            until = job.eligible_at + STALLED_AFTER_S
         elif preference and preference[1] != self._own_id:
             until = now + GRACE_S
         else:

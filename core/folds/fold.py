@@ -8,6 +8,9 @@ then does; any other event is void, and changes nothing. Two conditions carry th
 worker owns a job for one numbered attempt, and only the owner's events count, which fences off a
 worker that was paused. And a job that has ended can only be deleted, so it has one outcome.
 
+A job with a `start_at` is scheduled until an `eligible` event bears a stamp at or after that time.
+Until then it can only be moved or ended on request, so no process's clock can start it early.
+
 Two kinds of event have their rules beside that table. `accepted` has no job yet, so `is_admissible`
 looks at its partition. `output` comes in runs, many at a time, which `fold_output` applies.
 """
@@ -43,16 +46,20 @@ def fold(job: JobState | None, event: wire.Event, at: float) -> JobState | None:
         id_is_free = job is None or job.forgotten(at)
         if not id_is_free or at - event.sent_at > HORIZON_S:
             return None
-        return JobState(event, at, [Choice() for _ in range(event.choices)], [Status.QUEUED])
+        choices = [Choice() for _ in range(event.choices)]
+        is_scheduled = event.start_at is not None and at < event.start_at
+        return JobState(event, at, choices, [Status.QUEUED], is_scheduled=is_scheduled)
     if job is None:
         return None
     if isinstance(event, wire.Output):
         return fold_output(event.worker, [(job, Run.of(event))], at).jobs.get(job.id)
-    rule = (RULES_ONCE_ENDED if job.ended else RULES).get(type(event))
+    rules = RULES_ONCE_ENDED if job.ended else RULES_WHILE_SCHEDULED if job.is_scheduled else RULES
+    rule = rules.get(type(event))
     if rule is None or not rule.is_valid(job, event, at):
         return None
     # The clock may have stepped back, but a job's own times stay in order.
-    rule.apply(job, event, max(at, job.finished_at or job.started_at or job.created_at))
+    last = job.finished_at or job.started_at or (job.moves[-1][0] if job.moves else job.created_at)
+    rule.apply(job, event, max(at, last))
     return job
 
 
@@ -110,7 +117,9 @@ def expiry(job: JobState, waited_s: float = 0.0) -> wire.TtlExpired | wire.Timed
 
 def left_behind(job: JobState) -> JobState:
     """A copy that has ended, for what counts unfinished jobs in a partition that is given up."""
-    return replace(job, status=Status.CANCELLED, owner=None, attempt=0, finished_at=0.0)
+    copy = replace(job, attempt=0)
+    _end(copy, 0.0, Status.CANCELLED)
+    return copy
 
 
 def _from_owner(job: JobState, event: _Owned, at: float) -> bool:
@@ -132,8 +141,17 @@ def _follows_all_output(job: JobState, event: wire.Completed, at: float) -> bool
     return _from_owner(job, event, at) and finished and event.positions == job.positions
 
 
+def _note(job: JobState, at: float, what: str, where: str = "") -> None:
+    job.moves = (*job.moves, (at, what, where))[-_KEPT_MOVES:]
+
+
+def _join_line(job: JobState, event: wire.Eligible, at: float) -> None:
+    _note(job, at, "eligible")
+    job.is_scheduled = False
+
+
 def _start(job: JobState, event: wire.Started, at: float) -> None:
-    job.moves = (*job.moves, (at, "started", event.worker))[-_KEPT_MOVES:]
+    _note(job, at, "started", event.worker)
     job.attempt, job.owner = event.attempt, event.worker
     if job.started_at is None:
         job.started_at = at
@@ -163,8 +181,7 @@ def _append(job: JobState, run: Run, at: float, with_text: bool) -> None:
 
 
 def _requeue_or_give_up(job: JobState, event: wire.Released, at: float) -> None:
-    what = "crashed" if event.crashed else "released"
-    job.moves = (*job.moves, (at, what, event.worker))[-_KEPT_MOVES:]
+    _note(job, at, "crashed" if event.crashed else "released", event.worker)
     if event.crashed and job.is_suspect:
         message = f"The job was present at {job.crashes + 1} crashes in a row, the last alone."
         _end(job, at, Status.FAILED, Problem(DEAD_LETTER, message))
@@ -175,8 +192,8 @@ def _requeue_or_give_up(job: JobState, event: wire.Released, at: float) -> None:
 
 
 def _move(job: JobState, event: wire.Moved, at: float) -> None:
-    job.moves = (*job.moves, (at, "moved", event.lane.value))[-_KEPT_MOVES:]
-    if event.lane is not job.spec.lane and not job.attempt:
+    _note(job, at, "moved", event.lane.value)
+    if event.lane is not job.spec.lane and not (job.attempt or job.is_scheduled):
         job.changed_lane_at = at
     job.times_moved = event.number
     job.spec = replace(
@@ -192,11 +209,12 @@ def _move(job: JobState, event: wire.Moved, at: float) -> None:
 def _may_be_shed(job: JobState, event: wire.Shed, at: float) -> bool:
     # It may have moved up since it was picked.
     is_promoted = job.times_moved and job.spec.lane is Lane.INTERACTIVE
-    return job.attempt == 0 and job.spec.row is None and not is_promoted
+    return not (job.attempt or job.spec.has_own_place or is_promoted)
 
 
 def _end(job: JobState, at: float, status: Status, error: Problem | None = None) -> None:
     job.status, job.error, job.finished_at, job.owner = status, error, at, None
+    job.is_scheduled = False
 
 
 def _ends(status: Status, code: str, message: str) -> Callable[[JobState, wire.Event, float], None]:
@@ -234,6 +252,10 @@ RULES: dict[type[wire.Event], Rule] = {
         lambda job, e, at: e.number == job.times_moved + 1 and at <= job.deadline, _move
     ),
     wire.Unreadable: Rule(lambda *_: True, _ends(Status.FAILED, "unreadable_event", _UNREADABLE)),
+}
+RULES_WHILE_SCHEDULED: dict[type[wire.Event], Rule] = {
+    wire.Eligible: Rule(lambda job, e, at: at >= job.eligible_at, _join_line),
+    **{kind: RULES[kind] for kind in (wire.Moved, wire.Cancelled, wire.Unreadable)},
 }
 RULES_ONCE_ENDED: dict[type[wire.Event], Rule] = {
     wire.Deleted: Rule(

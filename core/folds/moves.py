@@ -17,7 +17,7 @@ def move_event(job: JobState, priority: int, lane: Lane, policy: Policy, now: fl
     spec, demoted = job.spec, lane is not lane_of(priority)
     ttl_s = spec.ttl_s
     if spec.has_lanes_ttl and lane is not spec.lane and not job.attempt:
-        waited_s = math.ceil(now - job.created_at)
+        waited_s = max(0, math.ceil(now - job.eligible_at))
         ttl_s = max(ttl_s, min(waited_s + policy.ttl_s(lane), MAX_LIFE_S))
     return wire.Moved(
         id=job.id,

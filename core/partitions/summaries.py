@@ -25,35 +25,38 @@ def summarise(
 ) -> Summary:
     """Sums up a partition's jobs. It lists the `max_tenants` that are nearest to their caps."""
     summary = Summary(partition, [LaneSummary() for _ in Lane])
-    caps = {
-        name: (each.max_queued, each.max_running)
-        for name, each in policy.tenants.items()
-        if each.max_queued is not None or each.max_running
-    }
     for job in jobs:
-        spec, max_running = job.spec, None
-        if spec.tenant in caps:
-            max_running = caps[spec.tenant][1]
+        spec, settings = job.spec, policy.tenants.get(job.spec.tenant)
+        max_running = settings and settings.max_running
+        if settings and (max_running or settings.max_queued or spec.start_at):
             _count(summary.tenants, job, min(spec.choices, max_running or spec.choices))
         lane = summary.lanes[LANE_ORDER[spec.lane]]
         if job.owner:
             lane.running += 1
             continue
         since, tokens = job.waits_since, spec.prompt_tokens
+        if spec.start_at:
+            summary.scheduled += 1
+            summary.scheduled_tokens += tokens
+        if job.is_scheduled:
+            continue
         lane.waiting += 1
         lane.waiting_tokens += tokens
         lane.waits_since = min(since, lane.waits_since or since)
-        if spec.row:
-            lane.rows += 1
-            lane.row_tokens += tokens
+        if spec.has_own_place:
+            lane.exempt += 1
+            lane.exempt_tokens += tokens
         if not max_running and spec.lane not in paused and now - since > STALLED_AFTER_S:
             summary.stalled += 1
 
     def nearness(name: str) -> float:
-        used = (summary.tenants[name].queued, summary.tenants[name].wanted)
-        return max(
-            n / (cap + 1) for n, cap in zip(used, caps[name], strict=True) if cap is not None
+        used, settings = summary.tenants[name], policy.tenants[name]
+        pairs = (
+            (used.queued, settings.max_queued),
+            (used.wanted, settings.max_running),
+            (used.scheduled, policy.max_scheduled(name)),
         )
+        return max(count / (cap + 1) for count, cap in pairs if cap)
 
     nearest = heapq.nlargest(max_tenants, summary.tenants, key=nearness)
     summary.tenants = {name: summary.tenants[name] for name in nearest}
@@ -61,14 +64,17 @@ def summarise(
 
 
 def _count(tenants: dict[str, TenantSummary], job: JobState, width: int) -> None:
-    tenant = tenants.setdefault(job.spec.tenant, TenantSummary(job.created_at))
-    tenant.since = min(tenant.since, job.created_at)
+    tenant = tenants.setdefault(job.spec.tenant, TenantSummary(job.eligible_at))
+    tenant.since = min(tenant.since, job.eligible_at)
+    tenant.scheduled += bool(job.spec.start_at and not job.owner)
+    if job.is_scheduled:
+        return
     tenant.wanted += width
     tenant.widest = max(tenant.widest, width)
     if job.owner:
         tenant.running += width
         tenant.chatting += width * (job.spec.lane is Lane.INTERACTIVE)
-    elif not job.spec.row:
+    elif not job.spec.has_own_place:
         tenant.queued += 1
 
 
@@ -79,26 +85,36 @@ class Elsewhere:
     # The part of all partitions that it does follow.
     seen: float = 1.0
     lanes: dict[Lane, LaneSummary] = field(default_factory=lambda: {n: LaneSummary() for n in Lane})
-    # These three leave out the rows of batches, as admission does.
+    # These three leave out the jobs with places of their own, as admission does.
     lane_depth: Counter[Lane] = field(default_factory=Counter)
     tenant_depth: Counter[str] = field(default_factory=Counter)
     prompt_tokens: int = 0
+    # These three count the waiting jobs that have a `start_at`.
+    scheduled: int = 0
+    tenant_scheduled: Counter[str] = field(default_factory=Counter)
+    scheduled_tokens: int = 0
 
     @classmethod
     def of(cls, summaries: Mapping[int, Summary], followed: Collection[int], count: int) -> Self:
         sums = cls(max(1, len(followed)) / count)
-        for summary in (each for number, each in summaries.items() if number not in followed):
+        others = [each for number, each in summaries.items() if number not in followed]
+        for summary in others:
             for (name, total), lane in zip(sums.lanes.items(), summary.lanes, strict=False):
                 total.waiting += lane.waiting
                 total.waiting_tokens += lane.waiting_tokens
-                total.row_tokens += lane.row_tokens
+                total.exempt_tokens += lane.exempt_tokens
                 total.running += lane.running
                 times = filter(None, (total.waits_since, lane.waits_since))
                 total.waits_since = min(times, default=None)
-                sums.lane_depth[name] += lane.waiting - lane.rows
+                sums.lane_depth[name] += lane.waiting - lane.exempt
             sums.tenant_depth.update({n: each.queued for n, each in summary.tenants.items()})
-        tokens = sum(each.waiting_tokens - each.row_tokens for each in sums.lanes.values())
-        return replace(sums, prompt_tokens=tokens)
+            sums.tenant_scheduled.update({n: each.scheduled for n, each in summary.tenants.items()})
+        return replace(
+            sums,
+            prompt_tokens=sum(e.waiting_tokens - e.exempt_tokens for e in sums.lanes.values()),
+            scheduled=sum(each.scheduled for each in others),
+            scheduled_tokens=sum(each.scheduled_tokens for each in others),
+        )
 
     @property
     def waiting(self) -> int:
@@ -126,7 +142,8 @@ def taken_elsewhere(
     by_tenant: dict[str, dict[int, TenantSummary]] = defaultdict(dict)
     for number, summary in summaries.items():
         for name in summary.tenants.keys() & max_running.keys():
-            by_tenant[name][number] = summary.tenants[name]
+            if summary.tenants[name].wanted:
+                by_tenant[name][number] = summary.tenants[name]
     return {name: _taken(each, followed, max_running[name]) for name, each in by_tenant.items()}
 
 

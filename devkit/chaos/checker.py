@@ -9,6 +9,7 @@ ALLOWED = {
     "poll": {"completed"},
     "stream": {"completed"},
     "move": {"completed"},
+    "scheduled": {"completed"},
     "cancel": {"completed", "cancelled"},
     "short_ttl": {"completed", "expired"},
     # On an OpenAI route, where a lost connection cancels the job.
@@ -22,6 +23,9 @@ class Story:
 
     kind: str
     body: dict[str, Any]
+    # If it is scheduled: how far ahead, and the time that its client then asked for.
+    delay_s: float = 0.0
+    start_at: float | None = None
     # What an undisturbed run says.
     expected: str = ""
     # The job's id in each 2xx answer to its submission.
@@ -58,6 +62,8 @@ def violations(story: Story) -> Iterator[str]:
     if not story.expected.startswith(story.streamed):
         yield "a stream repeated or skipped text"
 
+    if story.start_at and (job["started_at"] or story.start_at) < story.start_at:
+        yield "a job was started before its start_at"
     started_late = job["started_at"] is not None and job["started_at"] > job["finished_at"]
     ran_unstarted = job["status"] == "expired" and job["attempts"]
     if started_late or ran_unstarted or story.last_attempt_run > job["attempts"]:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -48,7 +49,7 @@ class Client:
                 self._note(await self.call("POST", f"/v1/jobs/{story.ids[0]}/cancel"))
             elif story.kind == "stream":
                 await self._stream()
-            elif story.kind == "move":
+            elif story.kind == "move" or (story.kind == "scheduled" and rng.random() < 0.3):
                 await asyncio.gather(self._stream(), self._move(), self._move())
             while not story.endings:
                 await self.look(_WAIT_S)
@@ -70,6 +71,8 @@ class Client:
             "lane": rng.choice(["interactive", "standard", "batch"]),
             "ttl_s": rng.choice([0.001, 0.05, 2]) if story.kind == "short_ttl" else 3600,
         }
+        if story.kind == "scheduled":
+            job["start_at"] = story.start_at = time.time() + story.delay_s
         key = {"Idempotency-Key": uuid.uuid4().hex}
         # Some are sent twice at once, as by an impatient proxy.
         copies = range(2 if rng.random() < 0.1 else 1)

@@ -30,7 +30,15 @@ from .clients import TIMEOUT, Client, Surprise
 from .faults import MIN_STALL_S, MIX, Faults, Post
 from .wires import Relay
 
-_KINDS = {"poll": 28, "stream": 27, "move": 15, "wait": 10, "cancel": 12, "short_ttl": 8}
+_KINDS = {
+    "poll": 21,
+    "stream": 24,
+    "move": 15,
+    "wait": 10,
+    "cancel": 12,
+    "short_ttl": 8,
+    "scheduled": 10,
+}
 _MAX_OPEN = 600
 _SETTLE_S = 300
 _LAYOUT = "/admin/partitions"
@@ -78,7 +86,9 @@ class Plan:
             "seed": number,
             "frequency_penalty": 0.5,
         }
-        return Story(rng.choices(list(_KINDS), list(_KINDS.values()))[0], body)
+        # Some scheduled jobs are due before they land, and some wait through several faults.
+        delay_s = rng.choice([-1, 0.05, 0.5, self.gap_s * min(self.faults, 10)])
+        return Story(rng.choices(list(_KINDS), list(_KINDS.values()))[0], body, delay_s)
 
 
 class Trial:

@@ -46,6 +46,7 @@ class Job(BaseModel):
     lane: Lane
     priority: int
     created_at: float
+    start_at: float | None = Field(description="If it was given one: it starts no sooner.")
     started_at: float | None
     finished_at: float | None
     expires_at: float = Field(description="The next deadline: to start, or else to finish.")
@@ -88,7 +89,7 @@ class JobList(BaseModel):
 class Moment(BaseModel):
     at: float
     event: str = Field(
-        description="accepted, moved, started, first_token, released, crashed, or its end."
+        description="accepted, eligible, moved, started, first_token, released, crashed or its end."
     )
     worker: str | None = None
     lane: Lane | None = Field(default=None, description="The one that it was moved to.")
@@ -128,6 +129,7 @@ class WorkerReport(BaseModel):
 class ModelReport(BaseModel):
     model: str
     lanes: dict[Lane, LaneReport]
+    scheduled: int = Field(description="Jobs that have a `start_at`, and have yet to start.")
     workers: list[WorkerReport]
     workers_needed: int = Field(description="To keep up, and meet the waiting jobs' deadlines.")
 

@@ -9,6 +9,7 @@ from ..errors import invalid
 from ..jobs import MAX_LIFE_S
 from ..lanes import Lane
 from ..partitions import MAX_PARTITIONS
+from ..times import Timestamp
 from ..wire import Route
 from .body import (
     TEXT_OR_LIST,
@@ -176,6 +177,10 @@ class JobRequest(OwnBody):
     url: Route = Field(default=Route.CHAT, strict=False)
     lane: Annotated[Lane, Field(strict=False)] | None = None
     priority: Priority | None = None
+    start_at: Timestamp | None = Field(
+        default=None,
+        description="It does not start before this time, from which `ttl_s` and `timeout_s` count.",
+    )
     ttl_s: Seconds | None = Field(default=None, description="How long it may wait to start.")
     timeout_s: Seconds | None = Field(default=None, description="How long it may take in all.")
     metadata: Metadata | None = None

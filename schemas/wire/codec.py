@@ -13,6 +13,7 @@ from .control import Format
 
 Event = (
     jobs.Accepted
+    | jobs.Eligible
     | jobs.Started
     | jobs.Output
     | jobs.Released

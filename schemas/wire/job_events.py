@@ -107,6 +107,8 @@ class Accepted(BaseEvent, frozen=True, tag="accepted"):
     generation: int = 0
     # Who may read it. Earlier releases did not say.
     stated_readers: Readers | None = None
+    # It does not start before this time, and its TTL and timeout count from then.
+    start_at: float | None = None
 
     @property
     def readers(self) -> Readers:
@@ -120,6 +122,11 @@ class Accepted(BaseEvent, frozen=True, tag="accepted"):
     def lora(self) -> str | None:
         """The name of the adapter that it runs with."""
         return self.fingerprint.loras[0].name if self.fingerprint.loras else None
+
+    @property
+    def has_own_place(self) -> bool:
+        """Whether it waits under a limit other than the queue's `capacity`, and is never shed."""
+        return self.row is not None or self.start_at is not None
 
     @property
     def ticket_lane(self) -> Lane:
@@ -146,6 +153,10 @@ class Accepted(BaseEvent, frozen=True, tag="accepted"):
     def prefill_tokens(self) -> int:
         """Without the prefix cache, each choice computes its prompt for itself."""
         return self.prompt_tokens * self.n
+
+
+class Eligible(BaseEvent, frozen=True, tag="eligible"):
+    """The job's `start_at` has come."""
 
 
 class _Attempt(BaseEvent, frozen=True):

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -114,6 +115,20 @@ def test_a_result_is_the_ended_job_and_a_bad_record_blocks_nothing(shared, team)
     big = answers[b"big"]
     assert (big["status"], big["result"]) == ("completed", None)
     assert (big["error"]["code"], bool(text_of(shared.job(big)))) == ("result_too_large", True)
+
+
+def test_a_scheduled_record_lets_later_ones_pass_and_runs_at_its_time(shared, team):
+    team.create(team.requests, 1)
+    team.create(team.results, 1)
+    soon = time.time() + 1
+    times = {b"tomorrow": soon + 86400, b"never": soon + 864000, b"soon": soon}
+    team.send([(key, request(start_at=at)) for key, at in times.items()])
+    shared.set_policy(tenants=team.policy())
+    answers = team.answers(b"never", b"soon")
+    assert answers[b"never"]["error"]["param"] == "start_at"
+    assert answers[b"soon"]["started_at"] >= soon
+    (waiting,) = shared.jobs(status="queued")
+    assert shared.cancel(waiting) == team.answers(b"tomorrow")[b"tomorrow"]
 
 
 def test_records_wait_for_a_budget_and_those_that_kafka_removes_are_reported(shared, team):

@@ -119,14 +119,14 @@ ANSWER = "abcdef"
 
 def history(rng):
     """Workers act on stale views, and their writes are delayed, reordered, repeated or lost."""
-    job, in_flight, views, at = (
-        None,
-        [accepted(ttl_s=rng.choice([2, 20]), timeout_s=rng.choice([9, 90]))],
-        {},
-        0.0,
-    )
+    limits = {"ttl_s": rng.choice([2, 20]), "timeout_s": rng.choice([9, 90])}
+    in_flight = [accepted(**limits, start_at=rng.choice([None, None, 0.1, 15.0]))]
+    job, views, at = None, {}, 0.0
     for _ in range(250):
-        at += rng.random()
+        # Now and then the clock steps back.
+        at += rng.random() - 3 * (rng.random() < 0.02)
+        if job and job.spec.start_at and rng.random() < 0.2:
+            in_flight.append(wire.Eligible("job"))
         if job and rng.random() < 0.6:
             worker = rng.choice("uvw")
             if worker not in views or rng.random() < 0.7:
@@ -165,12 +165,12 @@ def actions(rng, worker, view):
 
 
 def test_any_interleaving_gives_one_outcome_and_one_unbroken_text():
-    outcomes, moved_while = set(), set()
+    outcomes, moved_while, scheduled_outcomes = set(), set(), set()
     for seed in range(250):
-        job, ending, journal = None, None, []
+        job, ending, journal, latest = None, None, [], 0.0
         for event, at in history(random.Random(seed)):
             (decoded,), _ = wire.decode_events(wire.encode_events([event]))
-            before = copy.deepcopy(job)
+            before, latest = copy.deepcopy(job), max(latest, at)
             changed = fold(job, decoded, at)
             if changed is None:
                 assert job == before, seed
@@ -183,6 +183,9 @@ def test_any_interleaving_gives_one_outcome_and_one_unbroken_text():
                 assert (job.spec.lane, job.spec.priority) == (event.lane, event.priority), seed
                 for kept in ("status", "owner", "attempt", "choices", "journal", "finish_by"):
                     assert getattr(job, kept) == getattr(before, kept), seed
+            if start_at := job.spec.start_at:
+                assert latest >= start_at or job.is_scheduled or job.status == "cancelled", seed
+                assert (job.started_at or start_at) >= start_at, seed
             assert job.spec.ticket_lane == "standard", seed
             assert job.journal[: len(journal)] == journal, seed
             journal = list(job.journal)
@@ -193,8 +196,8 @@ def test_any_interleaving_gives_one_outcome_and_one_unbroken_text():
             assert job.texts() == [ANSWER], seed
         if job and job.error and job.error.code in ("ttl_expired", "shed"):
             assert job.attempt == 0, seed
-        outcomes.add(ending)
-    assert outcomes >= {"completed", "failed", "cancelled", "expired"}
+        (scheduled_outcomes if job and job.spec.start_at == 15 else outcomes).add(ending)
+    assert outcomes & scheduled_outcomes >= {"completed", "failed", "cancelled", "expired"}
     assert moved_while == {"queued", "running"}
 
 

@@ -55,6 +55,8 @@ DONE = {
         ({"expected": "abc"}, "result differs"),
         ({"streamed": "a"}, "stream differs"),
         ({"streamed": "aa", "stream_was_whole": False}, "repeated or skipped"),
+        ({"kind": "scheduled", "start_at": 1}, None),
+        ({"kind": "scheduled", "start_at": 1.5}, "before its start_at"),
         ({"last_attempt_run": 2}, "started after"),
         ({"kind": "short_ttl", "endings": [DONE | {"status": "expired"}]}, "started after"),
     ],

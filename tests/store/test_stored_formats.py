@@ -23,7 +23,8 @@ from ..builders import job_view
 SAMPLES = Path(__file__).parents[1] / "samples" / "v1"
 RECORDS = json.loads((SAMPLES / "records.json").read_text())
 LATER_EVENTS = json.loads((SAMPLES / "moves.json").read_text())
-LATER_EVENTS += json.loads((SAMPLES.with_name("v2") / "records.json").read_text())["events"]
+for version in ("v2", "v3"):
+    LATER_EVENTS += json.loads((SAMPLES.with_name(version) / "records.json").read_text())["events"]
 
 
 def holds(decoded, stored):

@@ -129,13 +129,14 @@ def started(folder, snapshots, *extent):
 def test_a_new_view_starts_from_the_latest_whole_snapshot(tmp_path):
     view, snapshots = filled_view(tmp_path), Snapshots(FileStore(str(tmp_path / "files")))
     for offset in (4, 5, 6):
-        view.apply(offset, 4.0, [accepted(f"job{offset}")])
+        view.apply(offset, 4.0, [accepted(f"job{offset}", start_at=float(offset))])
         view.save()
         snapshots.write(view.file)
     newest, _ = snapshots.newest_first("topic")
 
     fresh, offset = started(tmp_path / "1", snapshots, "topic", 0, 9)
     assert (offset, fresh.live, fresh.get("ended")) == (7, view.live, view.get("ended"))
+    assert [fresh.live[name].is_scheduled for name in ("job4", "job5")] == [False, True]
     assert started(tmp_path / "2", snapshots, "recreated", 0, 9)[1] == 0
     assert started(tmp_path / "3", snapshots, "topic", 8, 9)[1] == 8
     path = tmp_path / "files" / newest.name

@@ -1,0 +1,102 @@
+"""Jobs with a `start_at`: how far ahead it may lie, and how many such jobs may wait.
+
+Until its time, a job is only on a timetable. Whoever sees that the time has come writes `eligible`,
+which puts the job in line. The job has a place of its own from its acceptance until it starts, as
+the rows of batches have. So any number can come due together without filling the queue, and none is
+refused or shed at a time when its client is not there to hear of it.
+"""
+
+from collections import Counter
+
+from ..schemas import wire
+from ..schemas.errors import Refusal, invalid
+from ..schemas.jobs import MAX_KEEP_S, MAX_LIFE_S, JobState, Status
+from ..schemas.policy import Policy
+from ..schemas.times import iso
+from .partitions.summaries import Elsewhere
+
+# A process refuses to start on topics that keep their records for less.
+_IN_LOG_S = MAX_LIFE_S + MAX_KEEP_S
+# A job is left at least this long to run, unless it asks for less, and as long to be read.
+_LEAST_S = 86400.0
+_RETRY_AFTER_S = 30.0
+
+
+def fit_timeout(
+    start_at: float, now: float, ttl_s: float | None, timeout_s: float | None, keep_s: float
+) -> float:
+    """The job's timeout, such that the log keeps its records for as long as it can be read.
+
+    Raises `Refusal` if `start_at` is too far ahead for that. `ttl_s` and `timeout_s` are None if
+    the client stated none.
+    """
+    keep_s = max(keep_s, _LEAST_S)
+    must_end_by = now + _IN_LOG_S - keep_s
+    needed_s = timeout_s or max(ttl_s or 0, _LEAST_S)
+    if start_at > (latest := must_end_by - needed_s):
+        raise invalid(
+            "start_at",
+            f"`start_at` may be {iso(latest)} at the latest. The log holds a job for "
+            f"{_IN_LOG_S / 3600:g} h, of which this one needs {needed_s / 3600:.3g} h to run "
+            f"(`timeout_s`) and {keep_s / 3600:.3g} h for its result (`retention_s`).",
+        )
+    return timeout_s or min(MAX_LIFE_S, must_end_by - start_at)
+
+
+class ScheduledPlaces:
+    """Counts one model's jobs that have a `start_at` and wait, and holds them to their limits."""
+
+    def __init__(self) -> None:
+        # Each job's tenant and prompt tokens: of jobs in the fold, and of those being written.
+        self._taken: dict[str, tuple[str, int]] = {}
+        self._reserved: dict[str, tuple[str, int]] = {}
+        self._by_tenant: Counter[str] = Counter()
+        self._prompt_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._taken) + len(self._reserved)
+
+    def observe(self, job: JobState, event: wire.Event | None) -> None:
+        if isinstance(event, wire.Accepted):
+            self.release(job.id)
+        self._drop(self._taken, job.id)
+        if job.spec.start_at and job.status is Status.QUEUED:
+            self._add(self._taken, job.id, job.spec.tenant, job.spec.prompt_tokens)
+
+    def reserve(
+        self, job_id: str, tenant: str, tokens: int, policy: Policy, elsewhere: Elsewhere
+    ) -> None:
+        """Holds a place until `release`, or raises `Refusal`."""
+        self.release(job_id)
+        mine = self._by_tenant[tenant] + elsewhere.tenant_scheduled[tenant]
+        if (cap := policy.max_scheduled(tenant)) is not None and mine >= cap:
+            message = f"This tenant has {mine} jobs with a `start_at` waiting, and may have {cap}."
+            raise Refusal(
+                429, "throttled", message, reason="max_scheduled", retry_after_s=_RETRY_AFTER_S
+            )
+        limits, jobs = policy.queue, len(self) + elsewhere.scheduled
+        held = self._prompt_tokens + elsewhere.scheduled_tokens
+        if jobs >= limits.max_scheduled or (jobs and held + tokens > limits.max_queued_tokens):
+            message = (
+                f"{jobs} jobs with a `start_at` are waiting, with {held} prompt tokens. The limits "
+                f"are {limits.max_scheduled} and {limits.max_queued_tokens}."
+            )
+            raise Refusal(
+                503, "queue_full", message, reason="max_scheduled", retry_after_s=_RETRY_AFTER_S
+            )
+        self._add(self._reserved, job_id, tenant, tokens)
+
+    def release(self, job_id: str) -> None:
+        self._drop(self._reserved, job_id)
+
+    def _add(
+        self, places: dict[str, tuple[str, int]], job_id: str, tenant: str, tokens: int
+    ) -> None:
+        places[job_id] = (tenant, tokens)
+        self._by_tenant[tenant] += 1
+        self._prompt_tokens += tokens
+
+    def _drop(self, places: dict[str, tuple[str, int]], job_id: str) -> None:
+        if place := places.pop(job_id, None):
+            self._by_tenant[place[0]] -= 1
+            self._prompt_tokens -= place[1]
