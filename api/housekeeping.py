@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from ..broker.control import Control
 from ..broker.topics import JOB_RETENTION_S
 from ..schemas.jobs import HORIZON_S
+from ..store.batch_archive import BatchArchive
 from ..store.files import FileStore, WrongStore
 from ..store.snapshots import Snapshots, unfinished_of
 from ..store.uploads import Uploads
@@ -33,6 +34,7 @@ async def keep_house(files: FileStore, models: Iterable[Views], control: Control
         (files.delete_job_files, JOB_RETENTION_S),
         (Snapshots(files).delete, JOB_RETENTION_S),
         (Uploads(files).delete_expired, 0),
+        (BatchArchive(files).delete_expired, 0),
     ]
     async with asyncio.TaskGroup() as tasks:
         for views in models:

@@ -13,12 +13,13 @@ from itertools import chain, islice
 from ..broker.control import Control
 from ..broker.events import Events
 from ..broker.waiting import wait_for_event
-from ..core.folds.batch_fold import row_cancellations
+from ..core.folds.batch_fold import ended_by, row_cancellations
 from ..core.roster import Roster
 from ..protocols.lazy_json import LazyJson
 from ..schemas import wire
 from ..schemas.batches import BatchState, Phase
 from ..schemas.errors import BrokerUnavailable, Refusal
+from ..store.batch_archive import BatchArchive
 from ..store.files import FileStore
 from ..store.views import Views
 from . import parts
@@ -69,6 +70,7 @@ class Feeder:
         self.model = model
         self.views = views
         self.files = files
+        self.archive = BatchArchive(files)
         self.rows = rows
         self.events = events
         self.control = control
@@ -150,7 +152,7 @@ class _Feed:
             error = wire.LineError("file_not_found", message)
             if (whole := batch.spec.part_of) and not batch.ended:
                 await self._tell([(whole.partition, wire.BatchFailed(whole.id, (error,)))])
-            await self._publish(*row_cancellations(batch), wire.BatchFailed(batch.id, (error,)))
+            await self._fail(wire.BatchFailed(batch.id, (error,)))
             return True
 
     async def _step(self) -> bool:
@@ -159,11 +161,7 @@ class _Feed:
         if batch.is_open and is_late and not 0 < batch.total == batch.completed:
             await self._publish(wire.BatchExpired(batch.id))
         elif batch.phase is Phase.VALIDATING:
-            async with feeder.validating:
-                verdict = await asyncio.to_thread(
-                    self.files.validate, feeder.max_body_bytes, feeder.control.layout
-                )
-            await self._publish(verdict)
+            await self._validate()
         elif batch.stop and batch.open:
             await self._publish(*row_cancellations(batch))
         elif batch.is_collected:
@@ -178,10 +176,33 @@ class _Feed:
             return False
         return True
 
+    async def _validate(self) -> None:
+        feeder, batch = self._feeder, self._batch
+        if batch.spec.request_digest:
+            await asyncio.to_thread(feeder.archive.forget_namesake, batch)
+        async with feeder.validating:
+            verdict = await asyncio.to_thread(
+                self.files.validate, feeder.max_body_bytes, feeder.control.layout
+            )
+        await (self._fail if isinstance(verdict, wire.BatchFailed) else self._publish)(verdict)
+
+    async def _fail(self, event: wire.BatchEvent) -> None:
+        # It has no results to find later, so a store that is full need not hold up the news.
+        with suppress(OSError):
+            await self._archive(event)
+        await self._publish(*row_cancellations(self._batch), event)
+
+    async def _archive(self, ending: wire.BatchEvent) -> None:
+        feeder = self._feeder
+        ended = ended_by(self._batch, ending, feeder.events.status.now())
+        if ended and not ended.spec.part_of:
+            await asyncio.to_thread(feeder.archive.put, feeder.model, ended)
+
     async def _finish(self) -> None:
         batch = self._batch
         if not batch.spec.part_of:
             await asyncio.to_thread(self.files.publish_results)
+            await self._archive(wire.BatchFinished(batch.id))
         elif results := await asyncio.to_thread(self.files.join_results):
             await self._tell([parts.report(batch, results)])
         await self._publish(wire.BatchFinished(batch.id))
@@ -189,8 +210,9 @@ class _Feed:
     def _news(self) -> list[parts.Placed]:
         """What is due to be said to its parts, or to its whole."""
         batch, (told, told_at), now = self._batch, self._told, time.monotonic()
-        if batch.parts and (told != batch.phase or now - told_at > _ORDER_S):
-            self._told = (batch.phase, now)
+        order = (batch.phase, batch.times_rescheduled)
+        if batch.parts and (told != order or now - told_at > _ORDER_S):
+            self._told = (order, now)
             return parts.orders(batch, self._feeder.events.status.clocks.latest())
         ended = batch.completed + batch.failed
         if batch.spec.part_of and told != ended and now - told_at > _REPORT_S:

@@ -6,7 +6,7 @@ its results. Every event here is safe to repeat.
 
 from msgspec.structs import replace
 
-from ..core.folds.batch_fold import REPORTED
+from ..core.folds.batch_fold import REPORTED, count_unrun
 from ..core.partitions.layout import Address, Layout
 from ..schemas import wire
 from ..schemas.batches import BatchState, Phase
@@ -24,9 +24,16 @@ def addresses(batch: BatchState, rows: int, layout: Layout) -> list[Address]:
 
 
 def orders(batch: BatchState, now: float) -> list[Placed]:
-    """Creates each part that has not reported yet, and passes on a cancellation."""
+    """Creates each part that has not reported yet, and passes on a cancellation or a deadline."""
     silent = (part for part in batch.parts if part.id not in batch.reports)
     events: list[Placed] = [(part.partition, _creation(batch, part, now)) for part in silent]
+    if number := batch.times_rescheduled:
+        # A part shows by its next forecast that it has heard.
+        events += (
+            (part.partition, wire.BatchRescheduled(part.id, number, batch.spec.finish_by))
+            for part in batch.unfinished_parts
+            if part.id not in batch.forecasts
+        )
     return events + (cancellations(batch) if batch.stop is Phase.CANCELLED else [])
 
 
@@ -38,9 +45,10 @@ def report(part: BatchState, results: wire.Segment | None = None) -> Placed:
     """With `results`, the last. Rows that never ran then count as failed."""
     whole = part.spec.part_of
     assert whole is not None
-    totals = {name: getattr(part, name) for name in REPORTED}
     if results:
-        totals["failed"] = part.total - part.completed
+        part = replace(part)
+        count_unrun(part, part.total - part.completed - part.failed)
+    totals = {name: getattr(part, name) for name in REPORTED}
     return whole.partition, wire.PartReported(whole.id, part.id, **totals, segment=results)
 
 
@@ -48,7 +56,7 @@ def _creation(batch: BatchState, part: wire.BatchPart, now: float) -> wire.Batch
     return replace(
         batch.spec,
         id=part.id,
-        window_s=max(0.0, batch.expires_at - now),
+        window_s=max(0.0, batch.expires_at - max(now, batch.starts_at)),
         sent_at=now,
         metadata=None,
         request_digest=None,

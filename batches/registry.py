@@ -1,11 +1,10 @@
-"""Creates, finds, describes and cancels the batches of every model. The feeder does the rest."""
+"""Creates, finds, describes and changes the batches of every model. The feeder does the rest."""
 
 import asyncio
 import random
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -13,7 +12,8 @@ from msgspec.structs import replace
 from ..api.jobs.catalog import Catalog
 from ..api.jobs.idempotency import Idempotency
 from ..api.partitions.directory import Directory, Misplaced
-from ..api.partitions.queries import CountBatches, Get, ListBatches
+from ..api.partitions.queries import CountBatches, Get
+from ..api.store_errors import in_store
 from ..api.usage.budgets import Budgets
 from ..broker.events import Events
 from ..core.folds.batch_fold import row_cancellations
@@ -24,14 +24,14 @@ from ..schemas.batches import BatchState, Phase
 from ..schemas.bodies.replies import Json
 from ..schemas.errors import BrokerUnavailable, Refusal, invalid
 from ..schemas.policy import Caller
-from ..store.view_file import age
+from ..store.batch_archive import BatchArchive, FoundBatch
 from ..store.views import Views
+from .creation import check_deadline
 from .files import published_file_id
+from .listing import BatchFilter, recent_page, with_archived
 
-
-class FoundBatch(NamedTuple):
-    model: str
-    batch: BatchState
+# A new deadline is void if another request's lands first. It is then written again.
+_CHANGE_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Batches:
     events: Events
     catalog: Catalog
     budgets: Budgets
+    archive: BatchArchive
     # Cancels a model's batch whose client was told that it was not created.
     abandon: Callable[[str, Address], None]
 
@@ -78,29 +79,39 @@ class Batches:
         return place if isinstance(place, FoundBatch) else None
 
     async def find(self, namespace: str | None, batch_id: str) -> FoundBatch:
-        """None finds any tenant's."""
+        """None finds any tenant's, but only until the job view forgets it."""
         # Another replica may have accepted it a moment ago.
         located = await self.directory.find(batch_id) or await self.directory.find(batch_id, True)
         for batch in located.answer.batches if located else ():
             if located and namespace in (None, batch.spec.namespace) and not batch.spec.part_of:
                 return FoundBatch(located.model, batch)
+        if namespace is not None:
+            now = self.events.status.now()
+            if found := await in_store(lambda: self.archive.get(namespace, batch_id, now)):
+                return found
         raise Refusal(404, "batch_not_found", "There is no such batch.")
 
     async def page(
-        self, tenant: str | None, after: str | None, limit: int, namespace: str | None = None
+        self, caller: Caller, after: str | None, limit: int, wanted: BatchFilter
     ) -> list[FoundBatch]:
-        """Newest first. `namespace` leaves out earlier tenants' batches, which are all older."""
+        """The caller's batches, newest first."""
+        namespace, cursor = caller.namespace, await self._cursor(caller.namespace, after)
+        found = await recent_page(self.directory, caller.tenant, cursor, limit, wanted)
+        # Earlier tenants of the name are left out. Their batches are all older.
+        recent = [each for each in found if each.batch.spec.namespace == namespace]
+        query = (namespace, cursor, limit, wanted, self.events.status.now())
         try:
-            cursor = (await self.find(namespace, after)).batch if after else None
-        except Refusal:
-            raise invalid("after", "`after` is not the id of a batch.") from None
-        found: list[FoundBatch] = []
-        for model in self.views:
-            query = ListBatches(model, tenant=tenant, after=cursor, limit=limit)
-            for answer in await self.directory.ask_all(query):
-                found += (FoundBatch(model, batch) for batch in answer.batches)
-        found = [each for each in found if namespace in (None, each.batch.spec.namespace)]
-        return sorted(found, key=lambda each: age(each.batch), reverse=True)[:limit]
+            return await asyncio.to_thread(with_archived, recent, self.archive, *query)
+        except OSError:
+            # Running batches must stay in sight, and no older one's results can be read anyway.
+            return recent
+
+    async def page_of_all(
+        self, tenant: str | None, after: str | None, limit: int
+    ) -> list[FoundBatch]:
+        """Any tenant's batches that the job views have, newest first."""
+        cursor = await self._cursor(None, after)
+        return await recent_page(self.directory, tenant, cursor, limit, BatchFilter())
 
     async def pieces(self, found: FoundBatch) -> list[BatchState]:
         """The batch and its parts, which together have each outcome so far once."""
@@ -126,14 +137,31 @@ class Batches:
         answer = await self.directory.ask(Get(model, (partition,), id=batch.id, end=end))
         return FoundBatch(model, next(iter(answer.batches), batch))
 
+    async def reschedule(self, found: FoundBatch, finish_by: float | None) -> FoundBatch:
+        """Gives a batch another deadline, or none."""
+        model, batch = found
+        partition = batch.spec.partition
+        if batch.is_open and finish_by is not None:
+            check_deadline(finish_by, batch.spec.start_at, batch.expires_at)
+        for _ in range(_CHANGE_TRIES):
+            if not batch.is_open:
+                message = "The batch has ended or is ending, so its deadline cannot change."
+                raise Refusal(409, "batch_ended", message)
+            self.events.status.require_connection()
+            event = wire.BatchRescheduled(batch.id, batch.times_rescheduled + 1, finish_by)
+            end = await self.events.publish(model, partition, [event])
+            answer = await self.directory.ask(Get(model, (partition,), id=batch.id, end=end))
+            batch = next(iter(answer.batches), batch)
+            if batch.spec.finish_by == finish_by:
+                return FoundBatch(model, batch)
+        message = "Other requests are changing this batch."
+        raise Refusal(409, "batch_being_changed", message, retry_after_s=1)
+
     def describe(self, found: FoundBatch) -> Json:
         (model, batch), now = found, self.events.status.now()
-        spec, done = batch.spec, batch.completed + batch.failed
+        spec, expected = batch.spec, batch.expected_end_at(now)
         times = {f"{phase}_at": batch.times.get(phase) for phase in list(Phase)[1:]}
         errors = list(map(msgspec.structs.asdict, batch.errors))
-        eta_s = None
-        if batch.phase is Phase.IN_PROGRESS and batch.completed:
-            eta_s = round((now - batch.times[batch.phase]) * (batch.total - done) / done, 1)
         return {
             "id": batch.id,
             "object": "batch",
@@ -141,6 +169,7 @@ class Batches:
             "endpoint": spec.url,
             "model": spec.lora or model,
             "input_file_id": spec.input_file_id,
+            "input_filename": spec.filename,
             "output_file_id": published_file_id(batch, "output"),
             "error_file_id": published_file_id(batch, "errors"),
             "errors": {"object": "list", "data": errors} if errors else None,
@@ -153,13 +182,27 @@ class Batches:
                 "completed": batch.completed,
                 "failed": batch.failed,
             },
+            "unfinished_counts": {"cancelled": batch.cancelled, "expired": batch.expired},
             "usage": token_usage(
                 batch.input_tokens, batch.output_tokens, batch.cached_tokens, batch.reasoning_tokens
             ),
-            "eta_s": eta_s,
+            "start_at": spec.start_at,
+            "finish_by": spec.finish_by,
+            "on_track": batch.is_on_track(now),
+            "expected_end_at": expected and round(expected, 1),
+            "eta_s": expected and round(expected - now, 1),
             "metadata": spec.metadata,
             "retry_of": spec.retry_of,
+            "is_report": spec.is_report,
         }
+
+    async def _cursor(self, namespace: str | None, after: str | None) -> BatchState | None:
+        try:
+            return (await self.find(namespace, after)).batch if after else None
+        except Refusal as refusal:
+            if refusal.status != 404:
+                raise
+            raise invalid("after", "`after` is not the id of a batch.") from None
 
     async def _place(self, caller: Caller, once: Idempotency | None) -> FoundBatch | Address:
         """Where a new batch goes, or the one that its Idempotency-Key has made."""

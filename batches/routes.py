@@ -1,15 +1,10 @@
 """The Batch API."""
 
 import asyncio
-import io
-import itertools
-import json
-from collections.abc import AsyncGenerator, Collection, Mapping
-from contextlib import suppress
-from typing import Any, Literal
+from collections.abc import AsyncGenerator, Mapping
+from typing import Annotated, Any, Literal
 
-from fastapi import FastAPI, Request, Response
-from msgspec.structs import replace
+from fastapi import Depends, FastAPI, Request, Response
 
 from ..api.http.admins import Admins
 from ..api.http.auth import Auth
@@ -18,23 +13,19 @@ from ..api.http.outgoing import json_response, written
 from ..api.jobs.catalog import Catalog
 from ..api.jobs.idempotency import Idempotency
 from ..api.openapi import takes
-from ..api.store_errors import in_store, require_store
+from ..api.store_errors import require_store
 from ..protocols.adapter import PageLimit
-from ..protocols.registry import ADAPTERS
-from ..schemas import wire
-from ..schemas.batches import MAX_FILE_LIFE_S, BatchState
+from ..schemas.batches import BatchState
 from ..schemas.bodies.replies import Json, page_of
-from ..schemas.bodies.requests import BatchRequest
+from ..schemas.bodies.requests import BatchChange, BatchRequest
 from ..schemas.errors import Refusal, invalid
 from ..store.files import FileStore
-from ..store.uploads import Upload, Uploads
+from .creation import new_batch, retry_of
 from .file_routes import download, download_file, find_file
 from .files import BatchFiles, published_file_id
+from .listing import BatchFilter
 from .registry import Batches, FoundBatch
 from .rows import BatchRows
-
-# The model is looked for in this much of the file.
-_SNIFF_BYTES = 1024 * 1024
 
 
 def add_batch_routes(
@@ -51,46 +42,28 @@ def add_batch_routes(
 
     @app.post("/v1/batches", openapi_extra=takes(BatchRequest, False), tags=tags)
     async def create_batch(request: Request, key: IdempotencyKey = None) -> Response:
-        """Run a file of requests in the batch lane."""
+        """Run a file of requests in the batch lane, at a set time or by a deadline if wanted."""
         caller, data = auth.caller(request), await bodies.read(request)
         body = await bodies.parse(caller.tenant, data, BatchRequest)
-        once = Idempotency.of(key, body.model_dump()) if key else None
+        once = Idempotency.of(key, body.identity()) if key else None
         if found := await batches.repeated(caller, once):
             return json_response(public(found))
         upload = await find_file(files, caller.namespace, body.input_file_id, "input_file_id")
         if upload.purpose != "batch":
             raise invalid("input_file_id", "`input_file_id` names a file of results, not requests.")
-        spec = wire.BatchCreated(
-            id="",
-            tenant=caller.tenant,
-            url=body.endpoint,
-            input_file_id=upload.id,
-            window=body.completion_window,
-            window_s=body.window_s,
-            output_life_s=body.output_expires_after.seconds
-            if body.output_expires_after
-            else MAX_FILE_LIFE_S,
-            sent_at=0,
-            metadata=body.metadata,
-        )
-        adapter = ADAPTERS[body.endpoint]
-        offered = catalog.offered(caller.settings)
-        named = await _model_named(files, offered, caller.namespace, upload)
-        if not (named or catalog.default(caller.settings, adapter)):
-            names = ", ".join(offered) or "this tenant's models, since it has none"
-            message = f"No `model` in the file's first lines is one of {names}."
-            raise invalid("input_file_id", message)
-        model = catalog.resolve(named, caller.settings, adapter)
-        spec = replace(spec, lora=model.lora)
-        return json_response(public(await batches.create(caller, model.name, spec, once)))
+        now = batches.events.status.now()
+        model, spec = await new_batch(files, catalog, caller, upload, body, now)
+        return json_response(public(await batches.create(caller, model, spec, once)))
 
     @app.get("/v1/batches", tags=tags)
     async def list_batches(
-        request: Request, after: str | None = None, limit: PageLimit = 20
+        request: Request,
+        wanted: Annotated[BatchFilter, Depends()],
+        after: str | None = None,
+        limit: PageLimit = 20,
     ) -> Response:
         """The caller's batches, newest first."""
-        caller = auth.caller(request)
-        found = await batches.page(caller.tenant, after, limit + 1, caller.namespace)
+        found = await batches.page(auth.caller(request), after, limit + 1, wanted)
         return json_response(
             page_of(list(map(public, found)), [each.batch.id for each in found], limit)
         )
@@ -99,6 +72,14 @@ def add_batch_routes(
     async def get_batch(request: Request, batch_id: str) -> Response:
         """The batch, with the tokens used so far and an estimate of the time left."""
         return json_response(public(await batches.find(auth.namespace(request), batch_id)))
+
+    @app.patch("/v1/batches/{batch_id}", openapi_extra=takes(BatchChange, False), tags=tags)
+    async def change_batch(request: Request, batch_id: str) -> Response:
+        """Set, move or remove the batch's deadline. Safe to repeat."""
+        caller, data = auth.caller(request), await bodies.read(request)
+        body = await bodies.parse(caller.tenant, data, BatchChange)
+        found = await batches.find(caller.namespace, batch_id)
+        return json_response(public(await batches.reschedule(found, body.finish_by)))
 
     @app.post("/v1/batches/{batch_id}/cancel", tags=tags)
     async def cancel_batch(request: Request, batch_id: str) -> Response:
@@ -118,9 +99,11 @@ def add_batch_routes(
             raise Refusal(409, "batch_not_ended", "Only a batch that has ended can be retried.")
         if not (errors := published_file_id(batch, "errors")):
             raise invalid("batch_id", "The batch has no error file, so there are no rows to retry.")
+        if model not in batches.views:
+            raise Refusal(404, "model_not_found", "The batch's model is no longer served.")
         await find_file(files, caller.namespace, batch.spec.input_file_id, "input_file_id")
         await find_file(files, caller.namespace, errors, "error_file_id")
-        spec = replace(batch.spec, retry_of=batch.id, only_file_id=errors)
+        spec = retry_of(batch, errors, batches.events.status.now())
         return json_response(public(await batches.create(caller, model, spec, once)))
 
     @app.get("/v1/batches/{batch_id}/{kind}", tags=tags)
@@ -132,7 +115,7 @@ def add_batch_routes(
         model, batch = found = await batches.find(namespace, batch_id)
         require_store(files)
         if not batch.ended:
-            return download(_so_far(files, rows[model], await batches.pieces(found), kind))
+            return download(results_so_far(files, rows[model], await batches.pieces(found), kind))
         if not (id := published_file_id(batch, kind)):
             return download(iter(()), 0)
         return await download_file(files, namespace, id)
@@ -150,7 +133,7 @@ def add_admin_batch_routes(app: FastAPI, admins: Admins, batches: Batches) -> No
     ) -> Response:
         """Every tenant's batches, newest first, without their text."""
         admins.auth.require_admin(request)
-        found = await batches.page(tenant, after, limit + 1)
+        found = await batches.page_of_all(tenant, after, limit + 1)
         return json_response(
             page_of(list(map(public, found)), [each.batch.id for each in found], limit)
         )
@@ -170,27 +153,10 @@ def add_admin_batch_routes(app: FastAPI, admins: Admins, batches: Batches) -> No
         return json_response(public(await batches.cancel(found)))
 
 
-async def _model_named(
-    files: FileStore, served: Collection[str], namespace: str, upload: Upload
-) -> str | None:
-    """The first model in the file that is served. Rows that name another fail alone."""
-
-    def sniff() -> str | None:
-        name = Uploads.content(namespace, upload.id)
-        start = files.read(name, 0, min(upload.bytes, _SNIFF_BYTES))
-        text = start.decode(json.detect_encoding(start), "replace")
-        for line in itertools.islice(io.StringIO(text, newline=None), 1000):
-            with suppress(ValueError, LookupError, TypeError, RecursionError):
-                if (model := json.loads(line)["body"]["model"]) in served:
-                    return model
-        return None
-
-    return await in_store(sniff) if len(served) > 1 and upload.bytes else None
-
-
-async def _so_far(
+async def results_so_far(
     files: FileStore, rows: BatchRows, pieces: list[BatchState], kind: str
 ) -> AsyncGenerator[bytes]:
+    """The lines of `output` or `errors` of a batch that has not ended, from `Batches.pieces`."""
     for batch in pieces:
         chunks = BatchFiles(files, batch).collected(batch.segments, kind)
         while chunk := await asyncio.to_thread(next, chunks, b""):

@@ -12,6 +12,9 @@ MAX_ROWS = 50_000
 MAX_FILE_BYTES = 200 * 1024 * 1024
 MIN_FILE_LIFE_S, MAX_FILE_LIFE_S = 3600, 30 * 86400
 
+# The part of the time from its start to its deadline in which the autoscaler plans to run a batch.
+_DUE_PART = 0.75
+
 _BY_SHORT_PATH = {route.removeprefix("/v1"): route.value for route in wire.Route}
 
 
@@ -62,6 +65,13 @@ class BatchState(msgspec.Struct, gc=False):
     parts: tuple[wire.BatchPart, ...] = ()
     parts_among: int = 1
     reports: dict[str, wire.PartReported] = {}
+    # The rows among `failed` that were cancelled, or ran out of time.
+    cancelled: int = 0
+    expired: int = 0
+    # How often `spec` has been given another deadline.
+    times_rescheduled: int = 0
+    # Since then, when it or each of its parts is expected to end, by id.
+    forecasts: dict[str, float | None] = {}
 
     @property
     def id(self) -> str:
@@ -72,8 +82,26 @@ class BatchState(msgspec.Struct, gc=False):
         return self.finished_at is not None
 
     @property
+    def starts_at(self) -> float:
+        """The time before which no row is queued, and from which the window counts."""
+        return max(self.created_at, self.spec.start_at or 0.0)
+
+    @property
     def expires_at(self) -> float:
-        return self.created_at + self.spec.window_s
+        return self.starts_at + self.spec.window_s
+
+    @property
+    def due_at(self) -> float:
+        """When the autoscaler should have its rows done, which leaves time for workers to start."""
+        due_at = (self.starts_at + self.expires_at) / 2
+        if self.spec.finish_by is None:
+            return due_at
+        return min(due_at, self.starts_at + _DUE_PART * (self.spec.finish_by - self.starts_at))
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether it has been given a start or a deadline, and so gets forecasts."""
+        return bool(self.spec.start_at or self.spec.finish_by or self.times_rescheduled)
 
     @property
     def forget_at(self) -> float | None:
@@ -96,6 +124,35 @@ class BatchState(msgspec.Struct, gc=False):
             part for part in self.parts if not (part.id in reports and reports[part.id].segment)
         ]
 
+    def awaits_start(self, now: float) -> bool:
+        return self.spec.start_at is not None and now < self.spec.start_at
+
+    def expected_end_at(self, now: float) -> float | None:
+        """When its last row should end. None if that is unknown, or it has stopped or ended."""
+        if self.stop or self.ended:
+            return None
+        if self.phase is Phase.FINALIZING:
+            return now
+        if self.is_timed:
+            sources = [part.id for part in self.unfinished_parts] or [self.id]
+            ends = [self.forecasts.get(each, self.spec.expected_end_at) for each in sources]
+            return None if None in ends else max(now, *filter(None, ends))
+        if not self.completed:
+            return None
+        done = self.completed + self.failed
+        return now + (now - self.times[self.phase]) * (self.total - done) / done
+
+    def is_on_track(self, now: float) -> bool | None:
+        """Whether it will complete by its deadline, or has. None without one, or while unknown."""
+        if (finish_by := self.spec.finish_by) is None:
+            return None
+        if self.finished_at is not None:
+            return self.phase is Phase.COMPLETED and self.finished_at <= finish_by
+        if self.stop or now > finish_by:
+            return False
+        expected = self.expected_end_at(now)
+        return None if expected is None else expected <= finish_by
+
     def forgotten(self, now: float) -> bool:
         return self.forget_at is not None and now > self.forget_at
 
@@ -109,7 +166,8 @@ class BatchState(msgspec.Struct, gc=False):
 
     def takes_row(self, position: int, at: float) -> bool:
         in_turn = position == self.fed < self.total or position in self.again
-        return in_turn and self.phase is Phase.IN_PROGRESS and at <= self.expires_at
+        is_time = not self.awaits_start(at) and at <= self.expires_at
+        return in_turn and is_time and self.phase is Phase.IN_PROGRESS
 
 
 def full_path(url: object) -> object:

@@ -22,8 +22,12 @@ logger = logging.getLogger("fairlane")
 _MARKER = "marker"
 _WHOLE_MARKER = re.compile(rb"[0-9a-f]{32}")
 _TICKETS, _SCORES, _BATCHES = "tickets", "scores", "batches"
+ENDED_BATCHES = "ended-batches"
 # A folder may be shared with other programs, whose files are left alone.
-_FOLDERS = (_TICKETS, _SCORES, _BATCHES, "uploads", "snapshots", "usage", "control", "high-water")
+_FOLDERS = (
+    *(_TICKETS, _SCORES, _BATCHES, ENDED_BATCHES),
+    *("uploads", "snapshots", "usage", "control", "high-water"),
+)
 _PARTIAL = re.compile(r".+\.[0-9a-f]{8}\.part")
 _DAY_S = 86400
 _CHUNK_BYTES = 4 * 1024 * 1024

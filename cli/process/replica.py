@@ -63,6 +63,7 @@ from ...schemas import wire
 from ...schemas.jobs import JobState
 from ...schemas.lanes import Lane
 from ...schemas.partitions import Peer
+from ...store.batch_archive import BatchArchive
 from ...store.files import FileStore
 from ...store.views import Listeners
 from ...telemetry.activity import SAMPLE_EVERY_S, Activity
@@ -238,8 +239,16 @@ class Replica:
         catalog, jobs, replies, reports = self._catalog, self._jobs, self._replies, self._reports
         submitter, control, member = self._submitter, log.control, log.membership
         admins = Admins(auth, bodies, log.events.status, control)
-        abandon, peers = self.sweeper.abandon_batch, self._directory.peers
-        batches = Batches(log.views, self._directory, log.events, catalog, self._budgets, abandon)
+        peers = self._directory.peers
+        batches = Batches(
+            views=log.views,
+            directory=self._directory,
+            events=log.events,
+            catalog=catalog,
+            budgets=self._budgets,
+            archive=BatchArchive(files),
+            abandon=self.sweeper.abandon_batch,
+        )
         # Routes are tried in this order, so the busiest come first.
         add_inference_routes(app, auth, submitter, replies, self._stored)
         add_job_routes(app, auth, submitter, jobs, replies, self.watchers)

@@ -4,13 +4,15 @@ Rows are fed in one fixed order, and each event names the position that it conti
 replica may feed or collect at any time, and every row still gets exactly one outcome.
 """
 
+from msgspec.structs import replace
+
 from ...schemas import wire
 from ...schemas.batches import CLOSING_PHASES, BatchState, Phase
 from ...schemas.jobs import HORIZON_S, MODEL_CHANGED, JobState, Status
 
 # The totals that a part reports, under the names that both it and the report have for them.
 REPORTED = (
-    *("completed", "failed"),
+    *("completed", "failed", "cancelled", "expired"),
     *("input_tokens", "output_tokens", "cached_tokens", "reasoning_tokens"),
 )
 
@@ -40,6 +42,13 @@ def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> B
             _add_report(batch, event)
             if not (batch.stop or batch.unfinished_parts):
                 _enter(batch, Phase.FINALIZING, at)
+        case wire.BatchRescheduled() if batch.is_open and event.number > batch.times_rescheduled:
+            batch.times_rescheduled, batch.forecasts = event.number, {}
+            batch.spec = replace(
+                batch.spec, finish_by=event.finish_by, expected_end_at=event.expected_end_at
+            )
+        case wire.BatchForecast() if event.number == batch.times_rescheduled:
+            batch.forecasts[event.source] = event.expected_end_at
         case wire.RowRefused() if batch.takes_row(event.position, at):
             batch.uncollected[event.position] = event
             batch.fed += event.position == batch.fed
@@ -61,10 +70,10 @@ def fold_batch(batch: BatchState | None, event: wire.BatchEvent, at: float) -> B
             _stop(batch, Phase.EXPIRED)
             _enter(batch, Phase.FINALIZING, at)
         case wire.BatchFinished() if batch.is_collected:
-            batch.failed += batch.total - batch.fed
+            count_unrun(batch, batch.total - batch.fed)
             # A part's stay, for a reader who has seen its whole before its last report.
             batch.finished_at, batch.segments = at, batch.segments if batch.spec.part_of else []
-            batch.parts, batch.reports = (), {}
+            batch.parts, batch.reports, batch.forecasts = (), {}, {}
             _enter(batch, batch.stop or Phase.COMPLETED, at)
         case wire.BatchFailed():
             batch.finished_at, batch.errors = at, event.errors
@@ -93,9 +102,26 @@ def note_row(batch: BatchState, job: JobState) -> None:
         batch.uncollected[position] = None
         batch.completed += job.status is Status.COMPLETED
         batch.failed += job.status is not Status.COMPLETED
+        if job.status in (Status.CANCELLED, Status.EXPIRED):
+            # A batch that expires cancels its rows.
+            is_expired = batch.stop is Phase.EXPIRED if batch.stop else job.status is Status.EXPIRED
+            batch.expired += is_expired
+            batch.cancelled += not is_expired
         batch.input_tokens += job.prompt_tokens if job.attempt else 0
         batch.output_tokens += job.output_tokens
         batch.cached_tokens += job.cached_tokens
+
+
+def count_unrun(batch: BatchState, rows: int) -> None:
+    """Counts rows that will never run, since the batch has stopped."""
+    batch.failed += rows
+    batch.cancelled += rows * (batch.stop is Phase.CANCELLED)
+    batch.expired += rows * (batch.stop is Phase.EXPIRED)
+
+
+def ended_by(batch: BatchState, event: wire.BatchEvent, at: float) -> BatchState | None:
+    """A copy of the batch as an event that ends it would leave it. None if the event is void."""
+    return fold_batch(replace(batch, times=dict(batch.times)), event, at)
 
 
 def _created(event: wire.BatchCreated, at: float) -> BatchState:
@@ -131,7 +157,7 @@ def _is_next_segment(batch: BatchState, event: wire.BatchCollected) -> bool:
 def _stop(batch: BatchState, ending: Phase) -> None:
     batch.stop = ending
     batch.uncollected |= dict.fromkeys(sorted(batch.again))
-    batch.failed += len(batch.again)
+    count_unrun(batch, len(batch.again))
     batch.again.clear()
 
 

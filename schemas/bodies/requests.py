@@ -153,12 +153,14 @@ class ExpiresAfter(OwnBody):
     seconds: int = Field(ge=MIN_FILE_LIFE_S, le=MAX_FILE_LIFE_S)
 
 
-class BatchRequest(OwnBody):
-    input_file_id: str
-    endpoint: Annotated[Route, Field(strict=False), BeforeValidator(full_path)]
-    completion_window: str = Field(default="24h", pattern=r"^[1-9][0-9]{0,5}[smh]$")
-    metadata: Metadata | None = None
-    output_expires_after: ExpiresAfter | None = None
+class BatchTimes(OwnBody):
+    completion_window: str = Field(
+        default="24h",
+        pattern=r"^[1-9][0-9]{0,5}[smh]$",
+        description="From the start until it expires. With `finish_by`, the longest by default.",
+    )
+    start_at: Timestamp | None = Field(default=None, description="No row runs before this time.")
+    finish_by: Timestamp | None = Field(default=None, description="A goal, and not an expiry.")
 
     @property
     def window_s(self) -> int:
@@ -170,6 +172,22 @@ class BatchRequest(OwnBody):
         if self.window_s > MAX_LIFE_S:
             raise invalid("completion_window", "`completion_window` must be at most 72h.")
         return self
+
+
+class BatchRequest(BatchTimes):
+    input_file_id: str
+    endpoint: Annotated[Route, Field(strict=False), BeforeValidator(full_path)]
+    metadata: Metadata | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+    def identity(self) -> dict[str, Any]:
+        """What a repeat of its Idempotency-Key must match, as it was before batches had times."""
+        unset = {name for name in ("start_at", "finish_by") if getattr(self, name) is None}
+        return self.model_dump(exclude=unset)
+
+
+class BatchChange(OwnBody):
+    finish_by: Timestamp | None = Field(description="The new deadline, or null for none.")
 
 
 class JobRequest(OwnBody):

@@ -35,6 +35,15 @@ class PartOf(Wire, frozen=True):
     part: BatchPart
 
 
+class BatchSize(Wire, frozen=True):
+    """A batch's likely size, from its file's first lines. The tokens are those of a mean row."""
+
+    rows: int
+    prompt_tokens: int
+    # None unless each row states a limit.
+    max_tokens: int | None
+
+
 class BatchCreated(BaseEvent, frozen=True, tag="batch_created"):
     tenant: str
     url: Route
@@ -60,6 +69,15 @@ class BatchCreated(BaseEvent, frozen=True, tag="batch_created"):
     partitions: int = 1
     generation: int = 0
     part_of: PartOf | None = None
+    # Of its input file. Earlier releases did not note it.
+    filename: str | None = None
+    # It was made from a table, by /v1/reports.
+    is_report: bool = False
+    start_at: float | None = None
+    # A goal, and no expiry. `batch_rescheduled` replaces this and the first forecast, below.
+    finish_by: float | None = None
+    expected_end_at: float | None = None
+    size: BatchSize | None = None
 
     @property
     def namespace(self) -> str:
@@ -86,6 +104,28 @@ class PartReported(BaseEvent, frozen=True, tag="part_reported"):
     reasoning_tokens: int = 0
     # All its results. Only its last report has them.
     segment: Segment | None = None
+    # These are among `failed`.
+    cancelled: int = 0
+    expired: int = 0
+
+
+class BatchRescheduled(BaseEvent, frozen=True, tag="batch_rescheduled"):
+    """These take the place of the same fields of `batch_created`."""
+
+    # From 1 for each batch, so that a late or repeated change cannot undo a later one.
+    number: int
+    finish_by: float | None = None
+    expected_end_at: float | None = None
+
+
+class BatchForecast(BaseEvent, frozen=True, tag="batch_forecast"):
+    """When a batch's feeder expects it to end. None if it cannot tell."""
+
+    # The id of the batch, or of one of its parts.
+    source: str
+    # Of the last `batch_rescheduled` that the feeder had read, or 0.
+    number: int
+    expected_end_at: float | None = None
 
 
 class RowRefused(BaseEvent, frozen=True, tag="row_refused"):
@@ -125,6 +165,8 @@ BatchEvent = (
     BatchCreated
     | BatchValidated
     | PartReported
+    | BatchRescheduled
+    | BatchForecast
     | RowRefused
     | BatchCollected
     | BatchCancelled

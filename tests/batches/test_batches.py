@@ -151,6 +151,7 @@ def test_stopping_keeps_finished_rows_and_a_retry_runs_the_rest(cluster, api, en
     output, errors = results(api, batch)
     assert (batch.status, output, len(errors)) == (ending, so_far, 200)
     assert {row["error"]["code"] for row in errors.values()} == {f"batch_{ending}"}
+    assert batch.unfinished_counts == {"cancelled": 0, "expired": 0, ending: 200}
     assert by_id(api.get(f"/v1/batches/{batch.id}/errors").content) == errors
     assert api.queue()["lanes"]["batch"]["running"] == 0
 
@@ -293,6 +294,7 @@ def test_the_commands_list_show_cancel_and_download(api, tmp_path):
 
     assert json.loads(command("cancel", batch.id, "--json").stdout)["id"] == batch.id
     assert ended(api, batch).status == "cancelled"
+    assert "1 completed, 1 failed, 1 cancelled" in command("show", batch.id).stdout
     assert "2 rows" in command("download", batch.id, "--errors", "-o", "bad.jsonl").stdout
     assert "invalid_json_line: Line 1" in command("show", broken.id).stdout
     assert "no results" in command("download", broken.id, "-o", "bad.jsonl", status=1).stderr
