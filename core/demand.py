@@ -133,8 +133,8 @@ class Demand:
             if lane not in paused
         ]
         for batch in () if Lane.BATCH in paused else batches:
-            due_at = (batch.created_at + batch.expires_at) / 2
-            due.append((due_at, (batch.total - batch.fed) * self._row_work))
+            if not batch.awaits_start(now):
+                due.append((batch.due_at, (batch.total - batch.fed) * self._row_work))
         due.sort()
         totals = zip(due, accumulate(work for _, work in due), strict=True)
         to_clear = max((work / max(_WINDOW_S, at - now) for (at, _), work in totals), default=0)
