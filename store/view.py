@@ -219,7 +219,7 @@ class JobView:
             saved = self.file.batches_before(tenant, before)
             kept = (each for each in saved if each.id not in unsaved and not each.forgotten(now))
             batches = list(itertools.islice((b for b in kept if not b.spec.part_of), limit))
-        recent = (each for each in unsaved.values() if not each.spec.part_of)
+        recent = (b for b in unsaved.values() if not (b.spec.part_of or b.forgotten(now)))
         batches += (b for b in recent if tenant in (None, b.spec.tenant) and age(b) < before)
         return sorted(batches, key=age, reverse=True)[:limit]
 

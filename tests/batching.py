@@ -16,9 +16,7 @@ def line(name, body=None, url=COMPLETIONS):
 
 
 def start(api, lines, url=COMPLETIONS, window="24h", encoding="utf-8", name="in.jsonl"):
-    file = api.openai.files.create(
-        file=(name, "\n".join(lines).encode(encoding)), purpose="batch"
-    )
+    file = api.openai.files.create(file=(name, "\n".join(lines).encode(encoding)), purpose="batch")
     return api.openai.batches.create(input_file_id=file.id, endpoint=url, completion_window=window)
 
 
