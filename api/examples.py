@@ -58,6 +58,9 @@ EXAMPLES = {
         {"input_file_id": "FILE_ID", "endpoint": "/v1/completions"},
         "the id of a file of completion requests, from `POST /v1/files`",
     ),
+    "PATCH /v1/batches/{batch_id}": Example(
+        {"finish_by": None}, "the id of a batch that has not ended"
+    ),
     "PUT /admin/policy": Example(
         {"etag": etag_of(Policy().shown()), "queue": {"capacity": Policy().queue.capacity}},
         note="This `etag` is the default policy's, so a service with any other answers 412 and "

@@ -50,7 +50,9 @@ def add_batch_routes(
             return json_response(public(found))
         upload = await find_file(files, caller.namespace, body.input_file_id, "input_file_id")
         if upload.purpose != "batch":
-            raise invalid("input_file_id", "`input_file_id` names a file of results, not requests.")
+            raise invalid(
+                "input_file_id", "`input_file_id` must name a file with the purpose `batch`."
+            )
         now = batches.events.status.now()
         model, spec = await new_batch(files, catalog, caller, upload, body, now)
         return json_response(public(await batches.create(caller, model, spec, once)))

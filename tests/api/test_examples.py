@@ -65,6 +65,7 @@ def test_each_example_works_once_it_has_what_it_needs(site):
     given = {
         "{job_id}": site.submit(ENDLESS)["id"],
         "{tenant_id}": site.post("/admin/tenants", json=tenant).json()["id"],
+        "{batch_id}": site.start_batch(1, ENDLESS).id,
         "FILE_ID": file.id,
         "TENANT": "acme",
     }
