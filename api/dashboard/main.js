@@ -1,204 +1,141 @@
-// Keeps the page current, and carries out what is clicked.
+// Shows the view that the address names, and keeps it current.
+//
+// A view is a function that is called once for each sign-in, so nothing of one user is left for the
+// next. It returns `load(place)`, which fetches data, `draw(data, place)`, which describes what to
+// show and has no effects, and optionally `leave()`. A place is the address's `path` and `query`,
+// and the reply of /v1/queue as `queue`.
 
-import { charts } from "./charts.js";
-import { closeDetail, refreshDetail } from "./detail.js";
-import { byId, make, show } from "./dom.js";
-import { download, get, key, pause, post, postOnce, remove, upload } from "./service.js";
-import * as views from "./views.js";
+import { jobsView } from "./jobs/view.js";
+import { queueView } from "./queue/view.js";
+import { reportsView } from "./reports/view.js";
+import { redraw, updates } from "./shell/actions.js";
+import { address, href } from "./shell/address.js";
+import { draw, h } from "./shell/dom.js";
+import { forgetDrafts } from "./shell/drafts.js";
+import { header, signInForm } from "./shell/frame.js";
+import { link } from "./shell/navigation.js";
+import { clearNotices, complain, confirm, notices, withdrawQuestion } from "./shell/notices.js";
+import { isSending } from "./shell/outbox.js";
+import { forgetKey, hasKey, pause, request, ServiceError } from "./shell/service.js";
+import { drawSteadily } from "./shell/steady.js";
+import { note } from "./shell/widgets.js";
+import { teamsView } from "./teams/view.js";
 
-// For what changes slowly or costs more: models, charts, usage and keys.
-const SLOW_MS = 10000;
-const page = document.querySelector("main");
-// For each list: the ids after which its earlier pages began, and the last id shown.
-const pages = { jobs: { after: [] }, batches: { after: [] } };
-let isAdmin = false, turn = 0, slow = null, blamesOutage = false;
+const VIEWS = new Map([
+  ["queue", { title: "Queue", create: queueView }],
+  ["jobs", { title: "Jobs", create: jobsView }],
+  ["reports", { title: "Reports", create: reportsView }],
+  ["teams", { title: "Teams", create: teamsView }],
+]);
+// A service that hangs is called down after this long.
+const PATIENCE_MS = 8000;
+const NO_BROKER = "The service cannot reach its broker. It takes no new work, and this page may be out of date.";
 
-function tell(id, message) {
-  byId(id).textContent = message ?? "";
-  byId(id).hidden = !message;
+const main = document.querySelector("main");
+// What shows in the place of a view: the sign-in form, or why there is nothing to show.
+const standIn = document.createElement("div");
+// The views that have been opened, by name. Each keeps its elements, and so what was typed in them.
+const opened = new Map();
+let state = { queue: null, outage: null, failure: null, signIn: null };
+let current = null, drawnAt = null, turn = 0, isAsked = false;
+
+function locate() {
+  const { path, query } = address();
+  return VIEWS.has(path[0]) ? { path, query } : { path: ["queue"], query: {} };
 }
 
-function complain(error) {
-  if (error.isStale) return;
-  blamesOutage = error.status === 0;
-  tell("problem", blamesOutage ? `${error.message} That may not have been done.` : error.message);
-}
-
-const withQuery = (path, values) => `${path}?${new URLSearchParams(Object.entries(values).filter(([, value]) => value))}`;
-const field = (id) => (byId(id).hidden ? "" : byId(id).value.trim());
-const usagePath = (format) => withQuery(isAdmin ? "/admin/usage" : "/v1/usage", { group_by: field("usage-by"), format });
-
-async function loadSlow() {
-  const paths = ["/v1/models", "/v1/queue/history", isAdmin && "/admin/keys"];
-  // The queue must show even while the file store is down.
-  const asked = get(usagePath()).catch((error) => ({ problem: error.message }));
-  const [usage, models, history, keys] = await Promise.all([asked, ...paths.map((path) => path && get(path))]);
-  return { usage, models, history, keys, until: Date.now() + SLOW_MS };
+function open(name) {
+  if (!opened.has(name)) opened.set(name, { view: VIEWS.get(name).create(), element: document.createElement("div") });
+  if (current !== opened.get(name)) current?.view.leave?.();
+  return (current = opened.get(name));
 }
 
 async function load() {
-  const mine = ++turn;
-  const queue = await get("/v1/queue");
-  isAdmin = queue.admin;
-  if (!isAdmin) byId("scope").selectedIndex = byId("batch-scope").selectedIndex = 0;
-  const scope = byId("scope").selectedIndex, areAllBatches = byId("batch-scope").selectedIndex > 0;
-  byId("status").options[0].text = scope === 1 ? "Unfinished" : "Any status";
-  hide({ status: scope === 2, lane: scope === 2, tenant: scope !== 1, "batch-tenant": !areAllBatches });
-  const [jobs, batches, rest] = await Promise.all([
-    get(withQuery(field("scope") || "/v1/jobs", {
-      limit: 15, status: field("status"), lane: field("lane"), tenant: field("tenant"), after: pages.jobs.after.at(-1),
-    })),
-    get(withQuery(field("batch-scope") || "/v1/batches", { limit: 5, tenant: field("batch-tenant"), after: pages.batches.after.at(-1) })),
-    slow?.until > Date.now() ? slow : loadSlow(),
-  ]);
-  if (mine !== turn) return;
-  slow = rest;
-  const chartsOf = (name) => charts(slow.history.models.find((each) => each.model === name)?.points ?? [], slow.history.now);
-  const writers = slow.models.data.filter((each) => each.task === "generate");
-  byId("who").textContent = `${queue.tenant}${isAdmin ? " (admin)" : ""} · policy ${queue.policy}`;
-  show(byId("models"), queue.models.map((each) => views.model(each, chartsOf(each.model), isAdmin)));
-  show(byId("jobs"), views.jobs(jobs, queue.now, scope > 0));
-  show(byId("batches"), views.batches(batches));
-  show(byId("try-model"), writers.map((each) => make("option", each.id)));
-  show(byId("usage"), views.usage(slow.usage, field("usage-by")));
-  show(byId("keys"), slow.keys && views.keys(slow.keys));
-  for (const [name, list] of Object.entries({ jobs, batches })) {
-    pages[name].last = list.last_id;
-    hide({ [`${name}-back`]: !pages[name].after.length, [`${name}-next`]: !list.has_more });
-  }
-  hide({
-    try: !writers.length, "try-model": writers.length < 2, scope: !isAdmin, "batch-scope": !isAdmin,
-    "key-card": !isAdmin, "sign-in": true, "sign-out": !key.get(),
-  });
-  tell("outage", !queue.broker_up && "The broker is not answering, so this may be out of date.");
-  if (blamesOutage) tell("problem", (blamesOutage = null));
-  page.hidden = false;
-  await refreshDetail(isAdmin).catch((error) => {
-    if (error.status === 401 || error.isOutage) throw error;
-    if (error.status) complain(error);
-  });
-}
-
-function hide(values) {
-  for (const [id, value] of Object.entries(values)) byId(id).hidden = value;
-}
-
-async function refresh() {
+  if (state.signIn) return;
+  const mine = ++turn, { path, query } = locate(), shown = open(path[0]);
   try {
-    await load();
+    const { body: queue } = await request("GET", "/v1/queue", { timeoutMs: PATIENCE_MS });
+    if (mine !== turn) return;
+    state.queue = queue;
+    const place = { path, query, queue }, data = await shown.view.load(place);
+    if (mine !== turn) return;
+    Object.assign(shown, { data, place });
+    Object.assign(state, { failure: null, outage: queue.broker_up ? null : NO_BROKER });
   } catch (error) {
-    if (error.isStale) return;
-    if (error.status === 401) return askForKey(key.get() && error.message);
-    // The job after which a page began may have been forgotten.
-    if (error.status === 400) pages.jobs.after = [], pages.batches.after = [];
-    tell("outage", `${error.message} This may be out of date, and will catch up by itself.`);
+    if (!(error instanceof ServiceError)) reportError(error);
+    if (mine !== turn || error.isStale) return;
+    if (error.status === 401) return askForKey(hasKey() ? error.message : null);
+    const outage = error.isOutage ? `${error.message} This page may be out of date, and will catch up by itself.` : null;
+    Object.assign(state, { outage, failure: outage ? null : error.message });
   }
+  paint(isAsked);
+  isAsked = false;
 }
 
-// Leaves nothing of the last user. A link that was followed before signing in is kept.
 function askForKey(why) {
   turn++;
-  key.forget();
-  closeDetail();
-  if (!page.hidden) history.replaceState(null, "", location.pathname);
-  [slow, blamesOutage, pages.jobs.after, pages.batches.after] = [null, false, [], []];
-  for (const id of ["models", "jobs", "batches", "usage", "keys", "new-key", "try-model", "who"]) byId(id).replaceChildren();
-  for (const form of document.forms) form.reset();
-  hide({ "sign-out": true, "sign-in": false });
-  page.hidden = true;
-  tell("outage", null);
-  tell("problem", why);
-  byId("key").focus();
+  forgetKey();
+  forgetDrafts();
+  withdrawQuestion();
+  current?.view.leave?.();
+  for (const { element } of opened.values()) draw(element, []);
+  opened.clear();
+  // A link that was followed before signing in still leads where it should.
+  if (state.queue) history.replaceState(null, "", href(locate().path.slice(0, 1)));
+  [current, state] = [null, { queue: null, outage: null, failure: null, signIn: { why } }];
+  paint(true);
 }
 
-// After whatever a person does, the page is refreshed, or says why that failed.
-function on(target, name, work) {
-  let isBusy = false;
-  target.addEventListener(name, async (event) => {
-    if (name === "submit") event.preventDefault();
-    if (isBusy || (name === "click" && !event.target.closest("button"))) return;
-    isBusy = name === "submit";
-    tell("problem", null);
-    try {
-      if ((await work(event)) === false) return;
-    } catch (error) {
-      return complain(error);
-    } finally {
-      isBusy = false;
-    }
-    slow = null;
-    await refresh();
-  });
+async function signOut() {
+  const question = { title: "Forget the key?", text: "What is waiting for the service will not be sent.", action: "Forget key" };
+  if (isSending() && !(await confirm(question))) return;
+  askForKey(null);
+  // After the calls that were cut short have had their say.
+  setTimeout(clearNotices);
 }
 
-async function start(path, body) {
-  const made = await postOnce(path, body, (message) => tell("problem", message));
-  tell("problem", null);
-  location.hash = made.id;
+// Returns the element that `main` is to hold, and what to draw in it.
+function content(name) {
+  if (state.signIn) return [standIn, signInForm(state.signIn.why, () => (state.signIn = null))];
+  if (state.failure) return [standIn, note("bad", state.failure, " ", link([name], {}, `Back to ${VIEWS.get(name).title}`))];
+  if (!current?.place) return [standIn, h("p.empty", state.outage ? "Waiting for the service…" : "Loading…")];
+  return [current.element, current.view.draw(current.data, current.place)];
 }
 
-// By its second click, a double click may be on another button, such as the new job's Cancel.
-page.addEventListener("click", (event) => {
-  if (event.detail < 2 || !event.target.closest("button")) return;
-  event.preventDefault();
-  event.stopImmediatePropagation();
-}, { capture: true });
-
-on(page, "click", async ({ target }) => {
-  const { path, question, how, name } = target.dataset;
-  if (!path || (question && !confirm(question))) return false;
-  if (how === "download") await download(path, name);
-  else if (how === "delete") await remove(path);
-  else if (path.endsWith("/retry")) await start(path, {});
-  else await post(path);
-  if (how === "delete" && path.includes("/jobs/")) location.hash = "";
-});
-
-on(byId("try"), "submit", () => {
-  const content = byId("try-prompt").value;
-  const [url, asked] = byId("try-chat").checked
-    ? ["/v1/chat/completions", { messages: [{ role: "user", content }], include_reasoning: true }]
-    : ["/v1/completions", { prompt: content }];
-  const body = { ...asked, model: byId("try-model").value, max_tokens: byId("try-tokens").valueAsNumber };
-  return start("/v1/jobs", { url, body, lane: byId("try-lane").value });
-});
-
-on(byId("new-batch"), "submit", async () => {
-  const [file] = byId("batch-file").files;
-  // Without its zero bytes, UTF-16 reads as ASCII. What is wrong with a file, the service will say.
-  const head = (await file.slice(0, 1 << 22).text()).replaceAll("\0", "").replaceAll("\\/", "/");
-  const endpoint = head.match(/"url"\s*:\s*"(\/[\w/]+)"/)?.[1] ?? "/v1/chat/completions";
-  await start("/v1/batches", { input_file_id: (await upload(file)).id, endpoint, completion_window: "24h" });
-  byId("new-batch").reset();
-});
-
-on(byId("make-key"), "submit", async () => {
-  const made = await post("/admin/keys", { tenant: field("key-tenant"), name: field("key-name"), expires_at: field("key-expiry") || null });
-  show(byId("new-key"), make("p.why", `Copy the key for ${made.name} now. It is not shown again: `, make("code", made.key)));
-  byId("make-key").reset();
-});
-
-on(byId("sign-in"), "submit", () => {
-  const given = byId("key").value.trim();
-  if (!/^[!-~]+$/.test(given)) throw new Error("A key is printable ASCII, without spaces.");
-  key.set(given);
-  byId("key").value = "";
-});
-on(byId("sign-out"), "click", () => (askForKey(), false));
-on(byId("find"), "submit", () => {
-  closeDetail();
-  location.hash = field("job-id");
-});
-on(window, "hashchange", () => !page.hidden);
-on(byId("usage-csv"), "click", () => download(usagePath("csv"), "usage.csv"));
-on(byId("usage-by"), "change", () => {});
-for (const [name, list] of Object.entries(pages)) {
-  on(byId(`${name}-next`), "click", () => void (list.after.at(-1) !== list.last && list.after.push(list.last)));
-  on(byId(`${name}-back`), "click", () => void list.after.pop());
-  for (const event of ["change", "submit"]) on(byId(`${name}-filters`), event, () => void (list.after = []));
+// `mayReorder` says that a person asked for this, so that lists need not hold their rows.
+function paint(mayReorder) {
+  const [name] = locate().path, [element, nodes] = content(name);
+  const at = element === standIn ? null : href(current.place.path), isNewPage = at !== null && at !== drawnAt;
+  document.title = `${VIEWS.get(name).title} · Fairlane`;
+  drawSteadily(() => {
+    if (element !== standIn) draw(standIn, []);
+    if (element.parentNode !== main) main.replaceChildren(element);
+    draw(document.getElementById("top"), header({ views: VIEWS, name, queue: state.queue, signOut }));
+    draw(element, h("div.stack", nodes), { holdsLists: !mayReorder && !isNewPage });
+    draw(document.getElementById("notices"), notices(state.outage));
+  }, isNewPage);
+  // The keyboard starts at the top of a new page, unless that has put the focus somewhere itself.
+  if (isNewPage && drawnAt && !document.activeElement.closest("form, nav")) main.focus({ preventScroll: true });
+  drawnAt = at ?? drawnAt;
 }
 
+function reload() {
+  isAsked = true;
+  return load();
+}
+
+updates.addEventListener("redraw", ({ detail }) => paint(detail.isAsked));
+updates.addEventListener("refresh", ({ detail }) => detail.waitFor(reload()));
+updates.addEventListener("failure", ({ detail }) => complain(detail.error));
+addEventListener("hashchange", () => {
+  withdrawQuestion();
+  reload();
+  redraw();
+});
+document.addEventListener("visibilitychange", () => document.hidden || load());
+
+paint(true);
 while (true) {
-  if (!document.hidden && (byId("sign-in").hidden || key.get())) await refresh();
+  if (!document.hidden) await load().catch(reportError);
   await pause();
 }

@@ -1,41 +1,64 @@
 """The dashboard's files. They hold no data, so they need no key."""
 
+import asyncio
+import gzip
+import hashlib
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 
 _FOLDER = Path(__file__).parent.with_name("dashboard")
-_TYPES = {
-    ".html": "text/html",
-    ".css": "text/css",
-    ".js": "text/javascript",
-    ".svg": "image/svg+xml",
-}
+_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # Even if a prompt did get into the page as markup, it could run nothing and reach nobody.
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
     "X-Content-Type-Options": "nosniff",
+    # A browser keeps each file, and asks whether it has changed.
     "Cache-Control": "no-cache",
 }
 
 
+class _Content(NamedTuple):
+    plain: bytes
+    compressed: bytes
+    etag: str
+
+
 def add_dashboard_routes(app: FastAPI) -> None:
-    def add(file: Path) -> None:
-        content, path = (
-            file.read_bytes(),
-            "/" if file.suffix == ".html" else f"/dashboard/{file.name}",
-        )
+    page = (_FOLDER / "index.html").read_text()
+    files = {
+        file.relative_to(_FOLDER).as_posix(): file
+        for file in _FOLDER.rglob("*")
+        if file.suffix in _TYPES
+    }
 
-        @app.get(path, include_in_schema=False)
-        async def get_file(request: Request) -> Response:
-            body = content
-            if path == "/" and (root := request.scope.get("root_path")):
-                # Relative links would lead astray from /llm, as opposed to /llm/.
-                body = content.replace(b'="dashboard/', f'="{quote(root)}/dashboard/'.encode())
-            return Response(body, media_type=_TYPES[file.suffix], headers=_HEADERS)
+    @app.get("/", include_in_schema=False)
+    async def get_page(request: Request) -> Response:
+        text = page
+        if root := request.scope.get("root_path"):
+            # Relative links would lead astray from /llm, as opposed to /llm/.
+            text = page.replace('="dashboard/', f'="{quote(root)}/dashboard/')
+        return Response(text, media_type="text/html", headers=_HEADERS)
 
-    for file in _FOLDER.iterdir():
-        if file.suffix in _TYPES:
-            add(file)
+    @app.get("/dashboard/{name:path}", include_in_schema=False)
+    async def get_file(request: Request, name: str) -> Response:
+        if not (file := files.get(name)):
+            raise HTTPException(404)
+        content = await asyncio.to_thread(_read, file)
+        headers = _HEADERS | {"ETag": content.etag, "Vary": "Accept-Encoding"}
+        if request.headers.get("if-none-match") == content.etag:
+            return Response(status_code=304, headers=headers)
+        if "gzip" in request.headers.get("accept-encoding", ""):
+            headers["Content-Encoding"] = "gzip"
+            return Response(content.compressed, 200, headers, _TYPES[file.suffix])
+        return Response(content.plain, 200, headers, _TYPES[file.suffix])
+
+
+@cache
+def _read(file: Path) -> _Content:
+    plain = file.read_bytes()
+    return _Content(plain, gzip.compress(plain, 6), f'W/"{hashlib.sha256(plain).hexdigest()[:32]}"')
