@@ -10,8 +10,9 @@ let underWay = 0;
 export const isSending = () => underWay > 0;
 
 // Posts until the service answers. `what` names the request in notices, as a sentence's subject.
-// Once it has had to wait, it is never dropped without a warning.
-export async function postOnce(path, body, what) {
+// Once it has had to wait, it is never dropped without a warning. `isSlow` is for a route whose
+// answer may take minutes, so that only a failure means an outage.
+export async function postOnce(path, body, what, { isSlow = false } = {}) {
   const headers = { "Idempotency-Key": crypto.getRandomValues(new Uint32Array(4)).join("-") };
   const stop = new AbortController(), signal = AbortSignal.any([stop.signal, sessionSignal()]);
   const stopped = new Promise((wake) => signal.addEventListener("abort", wake));
@@ -21,12 +22,12 @@ export async function postOnce(path, body, what) {
       label: "Stop trying", onclick: () => stop.abort(),
     });
   };
-  const timer = setTimeout(showWaiting, SLOW_MS);
+  const timer = isSlow ? null : setTimeout(showWaiting, SLOW_MS);
   underWay++;
   try {
     while (true) {
       try {
-        return (await request("POST", path, { body, headers, signal })).body;
+        return (await request("POST", path, { body, headers, signal, ...(isSlow && { timeoutMs: 0 }) })).body;
       } catch (error) {
         mayHaveArrived ||= error.isUncertain;
         if (error.isOutage && !error.isStale) showWaiting();
