@@ -12,9 +12,9 @@ from ..core.partitions.layout import Layout
 from ..protocols.registry import ADAPTERS
 from ..schemas import wire
 from ..schemas.batches import MAX_ROWS, BatchState, Phase, row_id
+from ..store.batch_input import Row, read_rows
 from ..store.files import Damaged, FileStore, batch_folder
 from ..store.uploads import Uploads, file_id
-from .input import Row, read_rows
 from .parts import addresses
 
 _MAX_ERRORS = 100

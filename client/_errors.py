@@ -1,9 +1,10 @@
 """What the client raises."""
 
+from ..schemas.errors import ServiceError
 from ._types import JobInfo
 
 
-class FairlaneError(Exception):
+class FairlaneError(ServiceError):
     """A request was refused, or the client gave up.
 
     `code` is the service's, or `unreachable`, or `bad_reply` for what is not Fairlane's.

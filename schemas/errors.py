@@ -11,6 +11,14 @@ class FatalError(Exception):
     """The process cannot start or go on. The message is one line for the operator."""
 
 
+class ServiceError(Exception):
+    """A call to a Fairlane service failed. `status` is the reply's, if there was one."""
+
+    code: str
+    message: str
+    status: int | None
+
+
 class StartOver(Exception):
     """What this process has read can no longer be trusted. Starting afresh puts that right."""
 

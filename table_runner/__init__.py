@@ -1,5 +1,5 @@
-"""Sends the rows of `fairlane run` to a service as batches, and keeps the run's progress."""
+"""Runs a prompt over a table's rows, and keeps the answers so that nothing is computed twice.
 
-DEFAULT_MAX_TOKENS = 512
-# For a model that may think first, since its thought counts against the limit.
-DEFAULT_THINKING_TOKENS = 16_384
+`spec.py` says what to run. `run.py` runs it on a service, and `offline.py` is for a caller that
+sends the batch itself. Nothing here prints.
+"""

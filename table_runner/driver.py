@@ -1,149 +1,205 @@
-"""Sends a run's requests as batches, and gathers their results."""
+"""Sends a round's requests as batches, and gathers their results."""
 
-import re
-import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import msgspec
-
-from ..client import Client, FairlaneError
-from ..schemas import wire
-from ..schemas.errors import FatalError
-from .estimate import ask_estimate
+from ..schemas.errors import FatalError, ServiceError
+from ..tables.results import Json
 from .models import ServedModels
-from .progress import PendingBatch, Progress
+from .progress import PendingBatch
+from .rounds import Round
+from .schedule import Schedule
+from .service import ENDINGS, Service, delete_files, downloaded, result_files, unless_lost, upload
 
-# The second keeps the workers busy while the first ends.
-_BATCHES_AT_ONCE = 2
-_POLL_S = 0.5
-_ENDINGS = ("completed", "failed", "expired", "cancelled")
-_NAMES_THE_PROMPT = re.compile("`(messages|input)`")
-_NOT_RUN = ("batch_expired", "batch_cancelled")
+# A short batch is seen to end at once, and a long one is not asked after all night.
+_QUICKEST_POLL_S, _SLOWEST_POLL_S = 0.1, 3.0
+# The tenant has as many batches, or as many bytes of files, as it may.
+_NO_ROOM = ("throttled", "storage_full")
 _MODEL_CHANGED = "the service's model changed during the run, and a report must not mix two"
 
-# Asks the service what it offers now.
-ListModels = Callable[[], ServedModels]
+
+class Status(NamedTuple):
+    """How far a round is. Times are Unix seconds."""
+
+    # 0 for the table's rows. The rounds of a reduce follow.
+    round: int
+    done: int
+    total: int
+    # Set until that time has come.
+    starts_at: float | None = None
+    # Whether it will end in time, and when it should end, once the service can tell.
+    on_track: bool | None = None
+    ends_at: float | None = None
+    # Whether the service has had to refuse some of the batches for now.
+    is_held_back: bool = False
 
 
-def check_first_request(client: Client, progress: Progress) -> None:
-    """Has the service check one request, since a wrong schema or setting would fail every row."""
-    url, body = progress.first()
-    try:
-        if url == wire.Route.EMBEDDINGS:
-            ask_estimate(client, url, body)
-        else:
-            client.request("POST", f"{url}/render", content=body)
-    except FairlaneError as error:
-        is_the_rows_own = error.code == "body_too_large" or _NAMES_THE_PROMPT.search(error.message)
-        if not is_the_rows_own:
-            raise
+Show = Callable[[Status], None]
 
 
-def drive(
-    client: Client, progress: Progress, list_models: ListModels, show: Callable[[int], None]
-) -> None:
-    """Sends batches until every request has a result. `show` is told how many have."""
-    outdated = {each.name for each in progress.pending_batches() if progress.is_outdated(each)}
-    done, has_more = progress.done, True
-    while True:
-        while has_more and len(progress.pending_batches()) < _BATCHES_AT_ONCE:
-            has_more = progress.new_batch() is not None
-        if not (batches := progress.pending_batches()):
-            return show(done)
-        under_way, any_ended = 0, False
+@dataclass
+class Driver:
+    """Takes one round to its end. After any interruption, a new one carries on."""
+
+    service: Service
+    round: Round
+    # Asks the service what it offers now.
+    list_models: Callable[[], ServedModels]
+    is_failure: Callable[[Json], bool]
+    schedule: Schedule
+
+    def run(self, show: Show, is_trial: bool = False) -> None:
+        """Blocks until every request has a result.
+
+        An earlier run's batch that holds other requests is cancelled, unless this is a trial.
+        """
+        batches = self._resume(is_trial)
+        began, has_room, is_held_back = time.monotonic(), True, False
+        left = self.round.left()[1]
+        while batches or has_room:
+            if has_room:
+                is_held_back, has_room = not self._send(batches), False
+            under_way: dict[PendingBatch, Json] = {}
+            for pending in batches.copy():
+                if (batch := self._call(pending)) and batch["status"] not in ENDINGS:
+                    under_way[pending] = batch
+                    continue
+                batches.remove(pending)
+                _check_ending(batch, is_unmixed=self._gather(pending, batch))
+                has_room, left = True, self.round.left()[1]
+            show(self._status(left, under_way, is_held_back))
+            if batches and not has_room:
+                waited_s = time.monotonic() - began
+                time.sleep(min(max(waited_s / 20, _QUICKEST_POLL_S), _SLOWEST_POLL_S))
+
+    def cancel(self, batches: list[PendingBatch]) -> None:
+        """Stops batches, and keeps what they have finished."""
         for pending in batches:
-            is_outdated = pending.name in outdated
-            is_new = pending.batch_id is None and not is_outdated
-            if is_new and not progress.keys.is_still_assigned(list_models()):
-                raise FatalError(_MODEL_CHANGED)
-            batch = _batch_of(client, progress, pending, is_outdated)
-            if batch and batch["status"] not in _ENDINGS:
-                counts = batch["request_counts"]
-                under_way += 0 if is_outdated else counts["completed"] + counts["failed"]
+            self._call(pending, "POST", "/cancel")
+        for pending in batches:
+            while (batch := self._call(pending)) and batch["status"] not in ENDINGS:
+                time.sleep(_QUICKEST_POLL_S)
+            self._gather(pending, batch)
+
+    def _resume(self, is_trial: bool) -> list[PendingBatch]:
+        """The earlier run's batches that this one waits for."""
+        resumed, unwanted = [], []
+        for pending in self.round.progress.pending_batches():
+            if pending.round != self.round.number:
                 continue
-            is_unmixed = progress.keys.is_unmixed(pending.name, list_models())
-            _gather(client, progress, pending, batch, keeps_results=is_unmixed)
-            if not is_unmixed and not is_outdated:
-                raise FatalError(_MODEL_CHANGED)
-            done, has_more, any_ended = progress.done, True, True
-            if batch and not is_outdated:
-                _check_ending(batch)
-        show(done + under_way)
-        time.sleep(0 if any_ended else _POLL_S)
+            # A run that was cut off just as it made a batch finds it by asking again.
+            with suppress(ServiceError):
+                pending = (
+                    self._create(pending) if pending.file_id and not pending.batch_id else pending
+                )
+            if pending.batch_id and self.round.resume(pending):
+                (resumed if self._reschedule(pending) else unwanted).append(pending)
+            elif not is_trial:
+                unwanted.append(pending)
+        self.cancel(unwanted)
+        return resumed
 
-
-def _batch_of(
-    client: Client, progress: Progress, pending: PendingBatch, is_outdated: bool
-) -> dict[str, Any] | None:
-    """Fetches a batch, and first makes it if need be. None if the service has lost it."""
-    if pending.file_id is None:
-        if is_outdated:
-            return None
-        with tempfile.TemporaryFile(dir=progress.folder) as file:
-            file.writelines(progress.lines(pending))
-            file.flush()
-            form = {"data": {"purpose": "batch"}, "files": {"file": ("fairlane-run.jsonl", file)}}
-            made = client.request("POST", "/v1/files", **form)
-        pending = progress.update(pending._replace(file_id=made["id"]))
-    try:
-        if pending.batch_id is None:
-            # With the key, a run that was cut off just here finds the batch that it made.
-            body = {"input_file_id": pending.file_id, "endpoint": pending.url}
-            made = client.request("POST", "/v1/batches", json=body, idempotency_key=pending.name)
-            pending = progress.update(pending._replace(batch_id=made["id"]))
-        if is_outdated:
-            return client.request("POST", f"/v1/batches/{pending.batch_id}/cancel")
-        return client.request("GET", f"/v1/batches/{pending.batch_id}")
-    except FairlaneError as error:
-        if error.code not in ("batch_not_found", "file_not_found"):
-            raise
-        return None
-
-
-def _gather(
-    client: Client,
-    progress: Progress,
-    pending: PendingBatch,
-    batch: dict[str, Any] | None,
-    keeps_results: bool,
-) -> None:
-    """Stores the results of a batch that has ended, and deletes its files on the service."""
-    # The service forgets a batch long before its files, which are named after it.
-    ids = [batch["output_file_id"], batch["error_file_id"]] if batch else _files_of(client, pending)
-    ids = list(filter(None, ids))
-    with tempfile.TemporaryFile(dir=progress.folder) as lines:
-        for file_id in ids if keeps_results else ():
+    def _send(self, batches: list[PendingBatch]) -> bool:
+        """Gives the service every request, so that it can go on alone. False if it lacks room."""
+        progress, (start_at, finish_by) = self.round.progress, self.schedule.times(time.time())
+        while pending := self.round.new_batch():
             try:
-                client.request("GET", f"/v1/files/{file_id}/content", save_to=lines)
-            except FairlaneError as error:
-                if error.code != "file_not_found":
+                if not self.round.is_still_assigned(self.list_models()):
+                    raise FatalError(_MODEL_CHANGED)
+                file_id = upload(self.service, self.round.lines(pending), progress.folder)
+                pending = pending._replace(start_at=start_at, finish_by=finish_by, file_id=file_id)
+                pending = self._create(progress.update(pending))
+            except ServiceError as error:
+                if 400 <= (error.status or 0) < 500:
+                    self._gather(pending, None)
+                if error.code in _NO_ROOM and batches:
+                    return False
+                raise
+            if pending.model is None:
+                self.cancel([pending])
+                raise FatalError(_MODEL_CHANGED)
+            batches.append(pending)
+        return True
+
+    def _create(self, pending: PendingBatch) -> PendingBatch:
+        """Makes the batch, or finds it. If it is on another model, its results will not be kept."""
+        times = {"start_at": pending.start_at, "finish_by": pending.finish_by}
+        body = {"input_file_id": pending.file_id, "endpoint": pending.url}
+        body |= {name: at for name, at in times.items() if at}
+        made = self.service.request("POST", "/v1/batches", json=body, idempotency_key=pending.name)
+        # An alias may have been pointed elsewhere since the models were listed.
+        model = self.round.progress.model(pending.model)
+        id = pending.model if model and model.root == made["model"] else None
+        return self.round.progress.update(pending._replace(batch_id=made["id"], model=id))
+
+    def _reschedule(self, pending: PendingBatch) -> bool:
+        """Gives an earlier run's batch this one's deadline. False if it starts at another time."""
+        start_at, finish_by = self.schedule.times(now := time.time())
+        if start_at != (pending.start_at if (pending.start_at or 0) > now else None):
+            return False
+        if finish_by != pending.finish_by:
+            try:
+                self._call(pending, "PATCH", json={"finish_by": finish_by})
+            except ServiceError as error:
+                # A batch's window cannot grow to hold a later deadline.
+                if error.status not in (400, 409):
                     raise
-        lines.seek(0)
-        progress.finish(pending, _results(lines))
-    for file_id in filter(None, [*ids, pending.file_id]):
-        with suppress(FairlaneError):
-            client.request("DELETE", f"/v1/files/{file_id}")
+                return False
+            self.round.progress.update(pending._replace(finish_by=finish_by))
+        return True
+
+    def _call(
+        self, pending: PendingBatch, method: str = "GET", action: str = "", **body: Any
+    ) -> Json | None:
+        """Calls one of a batch's routes. None if the service has no such batch."""
+        path = f"/v1/batches/{pending.batch_id}{action}"
+        with unless_lost():
+            return self.service.request(method, path, **body) if pending.batch_id else None
+
+    def _gather(self, pending: PendingBatch, batch: Json | None) -> bool:
+        """Stores an ended batch's results, unless its model was replaced: then it returns False."""
+        progress = self.round.progress
+        before = progress.model(pending.model)
+        now = before and {each.root: each for each in self.list_models().values()}.get(before.root)
+        is_unmixed = before is not None and (now is None or before.still_is(now))
+        if before and now and before.is_same(now):
+            # The workers may have been down when the batch was sent, and the weights unknown.
+            progress.identify(now)
+        files = result_files(self.service, pending.batch_id, batch)
+        with downloaded(self.service, files if is_unmixed else (), progress.folder) as results:
+            self.round.finish(pending, results, self.is_failure)
+        delete_files(self.service, [*files, pending.file_id])
+        return is_unmixed
+
+    def _status(self, left: int, under_way: dict[PendingBatch, Json], is_held_back: bool) -> Status:
+        done = self.round.total - left
+        for pending, batch in under_way.items():
+            counts = batch["request_counts"]
+            if ended := counts["completed"] + counts["failed"]:
+                done += self.round.left(pending)[1] * ended // counts["total"]
+        verdicts = {batch.get("on_track") for batch in under_way.values()}
+        ends = [batch.get("expected_end_at") for batch in under_way.values()]
+        is_known = bool(under_way) and not is_held_back
+        return Status(
+            round=self.round.number,
+            done=done,
+            total=self.round.total,
+            starts_at=self.schedule.times(time.time())[0] if under_way else None,
+            on_track=False if False in verdicts else (is_known and verdicts == {True}) or None,
+            ends_at=max(filter(None, ends)) if is_known and all(ends) else None,
+            is_held_back=is_held_back,
+        )
 
 
-def _files_of(client: Client, pending: PendingBatch) -> list[str]:
-    if pending.batch_id is None:
-        return []
-    files = client.request("GET", "/v1/files", {"purpose": "batch_output"})["data"]
-    return [each["id"] for each in files if each["filename"].startswith(pending.batch_id)]
-
-
-def _results(lines: Iterable[bytes]) -> Iterator[tuple[str, bool, bytes]]:
-    for line in lines:
-        result = msgspec.json.decode(line)
-        if (result["error"] or {}).get("code") not in _NOT_RUN:
-            yield result["custom_id"], (result["response"] or {}).get("status_code") == 200, line
-
-
-def _check_ending(batch: dict[str, Any]) -> None:
+def _check_ending(batch: Json | None, is_unmixed: bool) -> None:
     """Stops the run unless the batch completed, or ran some rows before its time was up."""
+    if not is_unmixed:
+        raise FatalError(_MODEL_CHANGED)
+    if batch is None:
+        return
     if batch["status"] == "failed":
         raise FatalError(f"{batch['id']} failed: {batch['errors']['data'][0]['message']}")
     if batch["status"] == "cancelled":

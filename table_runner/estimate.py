@@ -6,9 +6,10 @@ from statistics import fmean
 
 import msgspec
 
-from ..client import Client, FairlaneError
+from ..schemas.errors import ServiceError
 from ..tables.results import Json, Summary, reply_of
-from .progress import Progress
+from .rounds import Round
+from .service import Service
 
 SAMPLE_ROWS = 1000
 _NOT_ABOUT_THE_ROW = ("invalid_api_key", "method_not_allowed", "bad_reply", "unreachable")
@@ -33,18 +34,18 @@ class Estimate:
         return self.prompt_tokens * self.token_s[0] + output_tokens * self.token_s[1]
 
 
-def ask_estimate(client: Client, url: str, body: bytes) -> Json:
+def ask_estimate(service: Service, url: str, body: bytes) -> Json:
     job = {"url": url, "lane": "batch", "body": msgspec.Raw(body)}
-    return client.request("POST", "/v1/jobs/estimate", content=msgspec.json.encode(job))
+    return service.request("POST", "/v1/jobs/estimate", content=msgspec.json.encode(job))
 
 
-def estimate(client: Client, progress: Progress) -> Estimate:
-    sample, left = progress.sample(SAMPLE_ROWS), progress.total - progress.done
+def estimate(service: Service, rows: Round) -> Estimate:
+    sample, left = rows.sample(SAMPLE_ROWS), rows.left()[0]
     found = Estimate(len(sample))
-    for url, body, (line, _) in sample:
+    for url, body, line in sample:
         try:
-            each = ask_estimate(client, url, body)
-        except FairlaneError as error:
+            each = ask_estimate(service, url, body)
+        except ServiceError as error:
             if error.code in _NOT_ABOUT_THE_ROW or (error.status or 0) >= 500:
                 raise
             found.refused.fail(line, {"code": error.code, "message": error.message})
@@ -53,7 +54,7 @@ def estimate(client: Client, progress: Progress) -> Estimate:
         found.max_output_tokens += each["max_output_tokens"] * left / len(sample)
         if each["prompt_token_s"] is not None:
             found.token_s = (each["prompt_token_s"], each["output_token_s"])
-    results = (result for _, result in progress.outcomes() if result)
+    results = (result for _, result in rows.outcomes() if result and result["response"])
     usages = [reply_of(each).get("usage") or {} for each in islice(results, SAMPLE_ROWS)]
     if outputs := [each.get("completion_tokens", each.get("output_tokens", 0)) for each in usages]:
         found.likely_output_tokens = min(fmean(outputs) * left, found.max_output_tokens)

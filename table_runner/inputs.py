@@ -1,24 +1,55 @@
 """The two kinds of input: each makes requests from its file, and a file from their results."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from ..batches.input import read_rows
 from ..schemas import wire
 from ..schemas.errors import FatalError
-from ..tables.answers import TextAnswers
+from ..store.batch_input import read_rows
+from ..store.text_files import UnreadableText
+from ..tables.answers import TextAnswers, VectorAnswers
 from ..tables.prompted import PromptedTable
 from ..tables.results import Json, Outcomes, Summary, problem_of
-from . import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_TOKENS
-from .models import ServedModels, model_for
-from .progress import RowRequest
+from .models import generates
+from .spec import OUTPUT_FORMATS, RunSpec
 
 # Far above what a server takes. The row then fails there, alone.
 _MAX_BODY_BYTES = 64 * 1024 * 1024
+
+
+class InputError(FatalError):
+    """The input cannot be run. The message does not name it, since only the caller can."""
+
+
+class RowRequest(NamedTuple):
+    """The request for one row of the input."""
+
+    url: str
+    # None for a row that is not sent. It only keeps its place in the output.
+    body: bytes | None
+    # Whatever the output needs of the input. Its first item is the row's line.
+    source: Any
+    # Whether sending it again may give another answer.
+    is_sampled: bool = False
+    # The `model` that it asks for.
+    model: str | None = None
+    # Why a row without a body has failed. Without this, it has nothing to ask.
+    problem: Json | None = None
+
+    @property
+    def key(self) -> str | None:
+        """A hash of all that decides the answer, apart from the model."""
+        return None if self.body is None else digest(f"{self.url} ".encode() + self.body)
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
 
 
 class _Settings(msgspec.Struct):
@@ -32,6 +63,8 @@ class _Settings(msgspec.Struct):
 class BatchInput:
     """Batch JSONL in, and its result lines out in the same order."""
 
+    notes = ()
+
     def requests(self, file: IO[bytes]) -> Iterator[RowRequest]:
         for row in read_rows(file, list(map(str, wire.Route)), _MAX_BODY_BYTES):
             if isinstance(row, wire.LineError):
@@ -40,11 +73,11 @@ class BatchInput:
             if row.body is None:
                 raise FatalError(f"line {row.line} is above {_MAX_BODY_BYTES} bytes")
             settings = _settings_in(row.body)
-            is_sampled = settings.temperature != 0 and settings.seed is None
+            is_sampled = generates(row.url) and settings.temperature != 0 and settings.seed is None
             source = (row.line, row.custom_id, is_sampled)
-            yield RowRequest(row.url, row.body, source, row.body, settings.model)
+            yield RowRequest(row.url, row.body, source, is_sampled, settings.model)
 
-    def shared_fields(self, served: ServedModels) -> Json:
+    def shared_fields(self, spec: RunSpec) -> Json:
         return {}
 
     def is_failure(self, result: Json) -> bool:
@@ -68,30 +101,75 @@ class TableInput(PromptedTable):
     model: str | None = None
 
     def requests(self, file: IO[bytes]) -> Iterator[RowRequest]:
-        for source, prompt in self.prompts(file):
-            if prompt is None:
-                yield RowRequest(str(self.answers.url), None, source, b"")
-            else:
-                yield self._request(prompt, source)
+        return (self.request(source, prompt) for source, prompt in self.prompts(file))
 
-    def shared_fields(self, served: ServedModels) -> Json:
-        """The fields that every request gets once the model is known."""
-        fields: Json = {"model": self.model} if self.model else {}
-        if isinstance(self.answers, TextAnswers):
-            model = model_for(served, self.answers.url, [self.model])
-            may_think = model is not None and model.thinks is not False
-            default = DEFAULT_THINKING_TOKENS if may_think else DEFAULT_MAX_TOKENS
-            self.max_tokens = self.settings.get("max_tokens", default)
-            fields |= {} if "max_tokens" in self.settings else {"max_tokens": default}
-        return fields
-
-    def _request(self, prompt: str, source: object) -> RowRequest:
+    def request(self, source: object, prompt: str | Json | None) -> RowRequest:
+        """The request for a row's prompt. In place of one, a row may have a problem or nothing."""
+        url, is_sampled = str(self.answers.url), bool(self.settings.get("temperature"))
+        if not isinstance(prompt, str):
+            return RowRequest(url, None, source, model=self.model, problem=prompt)
         body, fixed = self.answers.request_body(prompt, self.settings)
-        limit = {"max_tokens": DEFAULT_MAX_TOKENS} if isinstance(self.answers, TextAnswers) else {}
-        named = {"model": self.model} if self.model else {}
-        old_body = self.answers.request_body(prompt, limit | self.settings | named).body
-        sent, hashed = msgspec.json.encode(body | fixed), msgspec.json.encode(old_body)
-        return RowRequest(str(self.answers.url), sent, source, hashed, self.model)
+        return RowRequest(url, msgspec.json.encode(body | fixed), source, is_sampled, self.model)
+
+    def shared_fields(self, spec: RunSpec) -> Json:
+        """The fields that each body gets as it is sent. `spec` has the model's defaults.
+
+        They are in no key: a model's name does not decide an answer, and its defaults go with it.
+        """
+        self.max_tokens = spec.max_tokens or 0
+        fields = {"model": self.model, "max_tokens": spec.max_tokens}
+        return {name: each for name, each in fields.items() if each and name not in self.settings}
+
+
+Input = BatchInput | TableInput
+
+
+def input_of(spec: RunSpec, source: Path) -> Input:
+    if spec.prompt is None:
+        if source.suffix.lower() in OUTPUT_FORMATS[:-1]:
+            raise InputError("a table needs --prompt, such as 'Summarise: {text}'")
+        return BatchInput()
+    if spec.embed:
+        answers = VectorAnswers(needs_text=spec.output_format != ".parquet")
+        settings: Json = {"truncate_prompt_tokens": -1} if spec.truncate else {}
+    else:
+        answers = TextAnswers(spec.system, spec.schema)
+        settings = {"max_tokens": spec.max_tokens} if spec.max_tokens else {}
+        settings["temperature"] = float(spec.temperature) if spec.temperature else 0
+    return TableInput(
+        template=spec.template(),
+        source_suffix=source.suffix.lower(),
+        target_suffix=spec.output_format,
+        sheet=spec.sheet,
+        header_line=spec.header_line,
+        answers=answers,
+        settings=settings,
+        model=spec.model,
+    )
+
+
+def read_requests(given: Input, source: Path, limit: int | None) -> Iterator[RowRequest]:
+    """Each row's request. Raises `InputError` at the first fault, or if there are no rows."""
+    request = None
+    try:
+        with source.open("rb") as file:
+            if not file.seekable():
+                raise FatalError("it is a pipe, and must be a file that can be read again")
+            for request in islice(given.requests(file), limit):
+                yield request
+    except (FatalError, UnreadableText) as error:
+        raise InputError(str(error)) from None
+    if request is None:
+        raise InputError("it has no rows")
+
+
+def with_fields(body: bytes, fields: Json) -> bytes:
+    return body[:-1] + b"," + msgspec.json.encode(fields)[1:] if fields else body
+
+
+def unsent_result(problem: Json) -> Json:
+    """The result line of a row that fails without reaching the service."""
+    return {"response": None, "error": problem}
 
 
 def _settings_in(body: bytes) -> _Settings:

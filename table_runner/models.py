@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
-from ..client import Client
 from ..schemas import wire
 from ..schemas.errors import FatalError
+from .service import Service
 
 # What can run a route, the best first. Every other route needs a model that generates.
 _TASKS: dict[str, tuple[str, ...]] = {
@@ -26,6 +26,7 @@ class ServedModel(msgspec.Struct, frozen=True):
     task: str
     fingerprint: dict[str, str | None]
     thinks: bool | None
+    max_model_len: int = 0
     # The `service_id` of where it is served.
     service: str = ""
 
@@ -44,6 +45,18 @@ class ServedModel(msgspec.Struct, frozen=True):
         is_known = all([*pairs["weights"], *pairs.get("adapter", ())])
         return is_known or (self.root, self.service) == (other.root, other.service)
 
+    def still_is(self, now: "ServedModel") -> bool:
+        """Whether all that answers under this name `now` already did when this was listed.
+
+        Where workers differ, a part has each one's digest. One of them leaving changes nothing.
+        """
+        stayed = {
+            part: ours
+            for part, ours in self.fingerprint.items()
+            if ours and set((now.fingerprint.get(part) or "").split("+")) <= set(ours.split("+"))
+        }
+        return self.is_same(replace(now, fingerprint=now.fingerprint | stayed))
+
     def completed_by(self, same: "ServedModel") -> "ServedModel":
         """Adds the digests that only `same` has. The weights' comes and goes with workers."""
         known = {part: digest for part, digest in self.fingerprint.items() if digest}
@@ -54,13 +67,11 @@ class ServedModel(msgspec.Struct, frozen=True):
 ServedModels = dict[str, ServedModel]
 
 
-def served_models(client: Client, service: str) -> ServedModels:
-    """What the service offers the caller. `service` is its `service_id`."""
-    listed = (client.request("GET", "/v1/models"))["data"]
+def served_models(service: Service, url: str | None) -> ServedModels:
+    """What the service at `url` offers the caller."""
+    listed, place = service.request("GET", "/v1/models")["data"], {"service": service_id(url)}
     try:
-        return {
-            each["id"]: msgspec.convert(each | {"service": service}, ServedModel) for each in listed
-        }
+        return {each["id"]: msgspec.convert(each | place, ServedModel) for each in listed}
     except msgspec.ValidationError:
         raise FatalError("the service at --url is not this release of Fairlane") from None
 
@@ -76,3 +87,7 @@ def model_for(served: ServedModels, url: str, names: Iterable[str | None]) -> Se
 def service_id(url: str | None) -> str:
     """A hash of --url, which may hold a password. None is a service of the run's own."""
     return hashlib.sha256((url or "").rstrip("/").removesuffix("/v1").encode()).hexdigest()
+
+
+def generates(url: str) -> bool:
+    return url not in _TASKS

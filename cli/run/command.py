@@ -1,15 +1,11 @@
 """`fairlane run`: a file in, a file out."""
 
 import os
-import shutil
-import sqlite3
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,17 +13,15 @@ import click
 
 from ...engine.process.client import require_engine
 from ...schemas.errors import FatalError
-from ...table_runner import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_TOKENS
+from ...table_runner.spec import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_TOKENS
 from ..connection import LONG_PATIENCE_S, connect
 from ..flags import FILE, OutputPath, flag
 from ..settings import DEFAULT_EMBEDDER, DEFAULT_MODEL, read_template
-from .own_service import own_service
+from .own_service import delete_state, own_service
 
 if TYPE_CHECKING:
     from ...client import Client
-    from ...table_runner.models import ServedModels
-    from ...table_runner.progress import Progress
-    from .input import Input
+    from ...table_runner.run import Run
 
 _OWN_SERVICE_FLAGS = ("revision", "chat_template")
 
@@ -55,11 +49,6 @@ class _Service:
         ):
             yield client
 
-    def models(self, client: "Client") -> "ServedModels":
-        from ...table_runner.models import served_models, service_id
-
-        return served_models(client, service_id(self.url))
-
 
 @click.command()
 @click.argument("file", type=FILE)
@@ -86,6 +75,12 @@ class _Service:
 @click.option(
     "--dry-run", is_flag=True, help="Show the first prompt and the cost, and run nothing."
 )
+@flag("--fresh", "Reuse no earlier answer.", is_flag=True)
+@flag(
+    "--progress-dir",
+    "The folder that keeps the answers for the next run. [OUTPUT.fairlane]",
+    type=click.Path(file_okay=False, path_type=Path),
+)
 @flag("--url", "A running service. Without it, one is started for this run.")
 @flag("--api-key", "Sent as a bearer token.")
 @flag("--model", "With --url, a served name. Without, a hub name or a folder.")
@@ -97,7 +92,6 @@ def run(
     url: str | None,
     api_key: str | None,
     model: str | None,
-    limit: int | None,
     dry_run: bool,
     **flags: Any,
 ) -> None:
@@ -106,10 +100,10 @@ def run(
     A table is CSV, TSV, xlsx, Parquet or JSONL. After any interruption, the same command carries
     on. Exits with 0 if no row failed, and with 3 if the output was written but some rows failed.
     """
-    from ...table_runner import trials
-    from ...table_runner.progress import Progress
-    from .input import input_of, load
-    from .output import print_advice, print_summary
+    from ...table_runner.inputs import InputError
+    from ...table_runner.neighbours import SUFFIX
+    from ...table_runner.run import Run
+    from .input import say_encoding, spec_of
 
     if output is None and not dry_run:
         raise click.MissingParameter(param_type="option", param_hint="'-o' / '--output'")
@@ -118,47 +112,23 @@ def run(
     own = _own_service_flags(flags, bool(url))
     default = DEFAULT_EMBEDDER if flags["embed"] else DEFAULT_MODEL
     service = _Service(url, api_key, {"--model": model or default} | own)
-    given = input_of(file, output.suffix.lower() if output else ".jsonl", url and model, flags)
-    folder, began = Path(f"{output or ''}{trials.SUFFIX}"), time.monotonic()
-
-    def fill(progress: Progress) -> None:
-        load(progress, given, file, _salt(model, own), limit)
-        trials.reuse_trials(progress, folder, url)
-
-    if dry_run or output is None:
-        with tempfile.TemporaryDirectory() as place, closing(Progress(Path(place))) as progress:
-            fill(progress)
-            if not trials.is_trial(folder):
-                progress.adopt(folder, with_old_keys=True)
-            _preview(progress, given, service)
-        return
+    spec = spec_of(flags, output, url and model)
     # The service that it starts inherits this variable, and then has no engine of its own.
-    if not (url or os.environ.get("FAIRLANE_UPSTREAM")):
+    if not (dry_run or url or os.environ.get("FAIRLANE_UPSTREAM")):
         require_engine("--url")
-    with _explained(folder):
-        progress = Progress(folder)
-        try:
-            fill(progress)
-            trials.mark(progress, url, is_trial=bool(limit))
-            reused = _run(progress, given, service) if progress.total else 0
-            summary = given.write(draft := folder / "output", progress.outcomes)
-            shutil.move(draft, output.resolve())
-        except BaseException:
-            if progress.is_untouched:
-                shutil.rmtree(folder)
-            else:
-                click.echo(f"Progress is kept in {folder}; the same command carries on.", err=True)
-            raise
-        finally:
-            progress.close()
-        print_summary(summary, reused, output, time.monotonic() - began)
-        if summary.failures:
-            print_advice(summary, folder)
-            sys.exit(SOME_ROWS_FAILED)
-        if limit:
-            click.echo(f"The answers are kept in {folder}, for the run without --limit.", err=True)
-        else:
-            shutil.rmtree(folder)
+    folder, began = flags["progress_dir"] or Path(f"{output or ''}{SUFFIX}"), time.monotonic()
+    how = {"url": url, "fresh": flags["fresh"], "dry": dry_run, "old_salt": _salt(model, own)}
+    say_encoding(file)
+    try:
+        with Run(spec, file, folder, **how) as run:
+            for note in run.notes:
+                click.echo(f"{file}: {note}", err=True)
+            if dry_run or output is None:
+                _preview(run, service)
+            elif not _complete(run, service, output, began):
+                sys.exit(SOME_ROWS_FAILED)
+    except InputError as error:
+        raise FatalError(f"{file}: {error}") from None
 
 
 def _own_service_flags(flags: dict[str, Any], has_url: bool) -> dict[str, str]:
@@ -179,60 +149,38 @@ def _salt(model: str | None, own: dict[str, str]) -> str:
     return "\n".join([model or "", *values])
 
 
-def _prepare(
-    client: "Client", progress: "Progress", given: "Input", service: _Service
-) -> "ServedModels":
-    """Learns which model would run, and so which of the stored answers count."""
-    from ...table_runner.driver import check_first_request
-    from ...table_runner.inputs import TableInput
-
-    served = service.models(client)
-    progress.shared_fields = given.shared_fields(served)
-    if isinstance(given, TableInput):
-        check_first_request(client, progress)
-    progress.keys.assign(served)
-    if progress.forget(given.is_failure):
-        progress.keys.assign(served)
-    return served
-
-
-def _preview(progress: "Progress", given: "Input", service: _Service) -> None:
-    from ...table_runner.estimate import estimate
-    from ...table_runner.inputs import TableInput
+def _preview(run: "Run", service: _Service) -> None:
     from .output import print_estimate, print_first_request
 
     found = None
-    if progress.total:
-        print_first_request(progress, isinstance(given, TableInput))
+    if run.rows.total:
+        print_first_request(run)
         # An API alone can count tokens, and needs no weights.
-        with service.client(progress.folder, "api") as client:
-            _prepare(client, progress, given, service)
-            found = estimate(client, progress) if progress.done < progress.total else None
-    print_estimate(progress, found)
+        with service.client(run.scratch, "api") as client:
+            found = run.estimate(client)
+    print_estimate(run, found)
 
 
-def _run(progress: "Progress", given: "Input", service: _Service) -> int:
-    """Gets a result for every row, and counts the rows that already had one."""
-    from ...table_runner.driver import drive
-    from .output import progress_bar
+def _complete(run: "Run", service: _Service, output: Path, began: float) -> bool:
+    """Answers the rows and writes the output. False if some rows failed."""
+    from .output import print_advice, print_summary, progress_bar
 
-    with service.client(progress.folder) as client:
-        served = _prepare(client, progress, given, service)
-        reused, resumes = progress.done, bool(progress.pending_batches())
-        with progress_bar(progress.total) as show:
-            drive(client, progress, partial(service.models, client), show)
-            if resumes:
-                # Only its replies say which model ran a batch that format 1 began.
-                progress.keys.assign(served)
-                drive(client, progress, partial(service.models, client), show)
-    return reused
-
-
-@contextmanager
-def _explained(folder: Path) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise FatalError(f"{error.filename or folder}: {error.strerror or error}") from None
-    except sqlite3.Error as error:
-        raise FatalError(f"cannot keep progress in {folder}: {error}") from None
+        with service.client(run.scratch) if run.rows.total else nullcontext() as client:
+            if client:
+                with progress_bar() as show:
+                    run.answer(client, show)
+            summary = run.write(output)
+            run.finish()
+    except BaseException:
+        if run.has_progress:
+            click.echo(f"Progress is kept in {run.folder}; the same command carries on.", err=True)
+        raise
+    if not run.has_batches:
+        delete_state(run.scratch)
+    print_summary(run, summary, output, time.monotonic() - began)
+    if summary.failures:
+        print_advice(run, summary)
+    elif run.spec.limit:
+        click.echo(f"The answers are kept in {run.folder}, for the run without --limit.", err=True)
+    return not summary.failures

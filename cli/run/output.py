@@ -1,8 +1,8 @@
 """What `fairlane run` prints."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import click
@@ -11,28 +11,30 @@ from rich.console import Console
 from rich.progress import BarColumn
 from rich.progress import Progress as Bar
 
+from ...table_runner.driver import Show, Status
 from ...table_runner.estimate import Estimate
-from ...table_runner.progress import Progress
+from ...table_runner.run import Run
 from ...tables.results import Summary
 from ..terminal import say
 
 
 @contextmanager
-def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar() -> Iterator[Show]:
     """Shows the rows done: as a bar on a terminal, and elsewhere as a line now and then."""
     console, first, said_at = Console(stderr=True), None, time.monotonic()
-    with Bar(BarColumn(), "{task.description}", console=console, transient=True) as bar:
-        task = bar.add_task("", total=total)
+    bar = Bar(BarColumn(), "{task.description}", console=console, transient=True)
+    with bar if console.is_terminal else nullcontext():
+        task = bar.add_task("")
 
-        def show(done: int) -> None:
+        def show(status: Status) -> None:
             nonlocal first, said_at
-            now, done = time.monotonic(), min(done, total)
+            now, done, total = time.monotonic(), status.done, status.total
             first = first or (now, done)
             text = f"{done:,} of {total:,} rows"
             if done > first[1]:
                 rate = (done - first[1]) / (now - first[0])
                 text += f", {rate:,.1f} a second, {_clock((total - done) / rate)} left"
-            bar.update(task, completed=done, description=text)
+            bar.update(task, completed=done, total=total, description=text)
             if not console.is_terminal and now - said_at > 10:
                 said_at = now
                 click.echo(text, err=True)
@@ -40,14 +42,16 @@ def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
         yield show
 
 
-def print_summary(summary: Summary, reused: int, output: Path, seconds: float) -> None:
+def print_summary(run: Run, summary: Summary, output: Path, seconds: float) -> None:
     failed = summary.failures.total()
     click.echo(
         f"Wrote {output}: {summary.answered:,} rows answered and {failed:,} failed; "
-        f"{summary.tokens:,} tokens in {_clock(seconds)}."
+        f"{run.tokens:,} tokens in {_clock(seconds)}."
     )
-    if reused:
-        click.echo(f"{reused:,} rows reused, from an earlier run on the same model.")
+    if run.reused:
+        click.echo(f"{run.reused:,} rows reused, from an earlier run on the same model.")
+    if run.repeated:
+        click.echo(f"{run.repeated:,} rows repeated another row's prompt, and share its answer.")
     _say_skipped(summary.skipped)
     if summary.cut_short:
         click.echo(f"{summary.cut_short:,} answers ran into their token limit.")
@@ -55,7 +59,7 @@ def print_summary(summary: Summary, reused: int, output: Path, seconds: float) -
         say(f"{count:,} failed with {code}, first on {summary.examples[code]}")
 
 
-def print_advice(summary: Summary, folder: Path) -> None:
+def print_advice(run: Run, summary: Summary) -> None:
     """Says what to do about the rows that failed."""
     if summary.worth_retrying:
         advice = (
@@ -63,12 +67,12 @@ def print_advice(summary: Summary, folder: Path) -> None:
         )
     else:
         advice = "Those rows would fail again as they are."
-    click.echo(f"{advice} The other answers are kept in {folder} for the next run.", err=True)
+    click.echo(f"{advice} The other answers are kept in {run.folder} for the next run.", err=True)
 
 
-def print_first_request(progress: Progress, is_table: bool) -> None:
-    url, body = progress.first()
-    if not is_table:
+def print_first_request(run: Run) -> None:
+    url, body = run.rows.first()
+    if run.spec.prompt is None:
         say(f"The first request, to {url}:")
         say(body.decode())
         return
@@ -80,11 +84,13 @@ def print_first_request(progress: Progress, is_table: bool) -> None:
         say("")
 
 
-def print_estimate(progress: Progress, found: Estimate | None) -> None:
-    left = progress.total - progress.done
-    answered = f", of which {progress.done:,} already have answers" if progress.done else ""
-    click.echo(f"{progress.total + progress.skipped:,} rows{answered}.")
-    _say_skipped(progress.skipped)
+def print_estimate(run: Run, found: Estimate | None) -> None:
+    left = run.rows.total - run.reused - run.repeated
+    answered = f", of which {run.reused:,} already have answers" if run.reused else ""
+    click.echo(f"{run.rows.total + run.rows.skipped:,} rows{answered}.")
+    _say_skipped(run.rows.skipped)
+    if run.repeated:
+        click.echo(f"{run.repeated:,} rows repeat another row's prompt, and will share its answer.")
     if found is None:
         return
     most, likely = found.max_output_tokens, found.likely_output_tokens

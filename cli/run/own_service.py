@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -16,6 +17,8 @@ _NOT_INHERITED = re.compile(
     r"FAIRLANE_(KAFKA.*|CONFIG|FILES_URL|HOST|LOG_FORMAT|SERVED_MODEL_NAME)"
 )
 
+_DATA, _LOG = "service", "service.log"
+
 _PROGRAM = """
 from fairlane.cli import main, siblings
 siblings.stop_with_parent()
@@ -26,8 +29,8 @@ main.main()
 @contextmanager
 def own_service(folder: Path, model_flags: list[str], role: str = "serve") -> Iterator[str]:
     """Starts a service and yields its URL. Its state stays in `folder`, for the next start."""
-    log = folder / "service.log"
-    flags = [*model_flags, "--port", "0", "--data-dir", str(folder / "service")]
+    log = folder / _LOG
+    flags = [*model_flags, "--port", "0", "--data-dir", str(folder / _DATA)]
     env = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
     with log.open("wb") as sink:
         process = subprocess.Popen(
@@ -48,3 +51,9 @@ def own_service(folder: Path, model_flags: list[str], role: str = "serve") -> It
     finally:
         process.terminate()
         process.communicate()
+
+
+def delete_state(folder: Path) -> None:
+    """Deletes what a stopped service has kept, which holds every prompt that it ran."""
+    shutil.rmtree(folder / _DATA, ignore_errors=True)
+    (folder / _LOG).unlink(missing_ok=True)

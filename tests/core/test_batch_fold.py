@@ -9,11 +9,11 @@ import pytest
 
 from fairlane.batches.feeder import window
 from fairlane.batches.files import BatchFiles
-from fairlane.batches.input import read_rows
 from fairlane.core.partitions.layout import Layout
 from fairlane.schemas import wire
 from fairlane.schemas.batches import BatchState, Phase, row_id
 from fairlane.schemas.jobs import MODEL_CHANGED
+from fairlane.store.batch_input import read_rows
 from fairlane.store.files import FileStore
 from fairlane.store.uploads import Uploads, file_id
 

@@ -24,13 +24,14 @@ from ..deployment import Api, text_of
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
-    ["schemas", "client"],
+    ["schemas"],
     ["core"],
     ["broker", "store", "text", "telemetry"],
     ["engine", "protocols", "tables"],
-    ["api", "consumers"],
+    ["table_runner"],
+    ["api", "consumers", "client"],
     ["batches"],
-    ["bench", "table_runner"],
+    ["bench"],
     ["cli"],
 ]
 PACKAGES = [name for layer in LAYERS for name in layer]

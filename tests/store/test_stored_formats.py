@@ -16,7 +16,6 @@ from fairlane.schemas.inference.scores import Rows
 from fairlane.schemas.policy import Policy
 from fairlane.store.files import FileStore
 from fairlane.store.uploads import Uploads
-from fairlane.table_runner.progress import Progress, RowRequest
 
 from ..builders import job_view
 
@@ -79,16 +78,6 @@ def test_stored_uploads_and_a_batchs_rows_open(tmp_path):
     batch = BatchState(spec, 0.0, rows_file="batches/20000/b/rows-a")
     rows = [(row.custom_id, bytes(row.body)) for row in BatchFiles(files, batch).rows(0)]
     assert rows == [("x", b'{"prompt": "Hi"}'), ("y", b"null")]
-
-
-def test_a_runs_stored_progress_is_taken_up(tmp_path):
-    shutil.copy(SAMPLES / "progress.sqlite", tmp_path)
-    with closing(Progress(tmp_path)) as progress:
-        progress.load([RowRequest("/a", b"{ }", 1, b"{}"), RowRequest("/b", b"{ }", 2, b"{}")], "")
-        assert list(progress.outcomes()) == [(1, {"done": True})]
-        assert [(*part[1:], progress.is_outdated(part)) for part in progress.pending_batches()] == [
-            ("/b", "f", "b", False)
-        ]
 
 
 @pytest.mark.parametrize("with_view", [True, False])

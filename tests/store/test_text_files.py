@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 from click.testing import CliRunner
 
-from fairlane.batches.input import read_rows
 from fairlane.cli.run.command import run
+from fairlane.store.batch_input import read_rows
 from fairlane.store.text_files import UnreadableText, encoding_of, open_text
 
 # A codec, what goes before the text, and the name that it is reported by.
@@ -89,4 +89,4 @@ def test_a_run_names_the_encodings_that_are_not_utf8(tmp_path, monkeypatch, code
     # With no rows, it ends before it calls the service.
     words = "in.csv -o out.csv --prompt {café} --schema s.json --url http://127.0.0.1:1"
     result = CliRunner().invoke(run, words)
-    assert (result.stderr.splitlines(), str(result.exception)) == (said, "in.csv has no rows")
+    assert (result.stderr.splitlines(), str(result.exception)) == (said, "in.csv: it has no rows")

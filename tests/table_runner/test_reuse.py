@@ -3,22 +3,23 @@
 import io
 import json
 import shutil
+import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from msgspec.structs import replace
 
-from fairlane.client import Client
 from fairlane.schemas.errors import FatalError
-from fairlane.table_runner import progress as progress_module
-from fairlane.table_runner.driver import drive
-from fairlane.table_runner.inputs import BatchInput
-from fairlane.table_runner.models import ServedModel, served_models
-from fairlane.table_runner.progress import Progress, RowRequest
+from fairlane.table_runner import old_progress, rounds
+from fairlane.table_runner.inputs import BatchInput, RowRequest
+from fairlane.table_runner.models import ServedModel
+from fairlane.table_runner.progress import Progress
+from fairlane.table_runner.rounds import Round
+from fairlane.table_runner.spec import RunSpec
 
 from ..deployment import Deployment
-from ..tables.test_tables import answered, task, write
+from ..tables.test_tables import answered, write
+from .scripted import ScriptedService
 from .test_run import rows_of, run
 
 SAMPLE = Path(__file__).with_name("samples") / "315dde0"
@@ -51,11 +52,12 @@ def test_a_trial_is_reused_by_its_model_whatever_that_is_called(api, tmp_path):
     (tmp_path / "in.csv").write_text("text\na\nb\na\nd\n")
     api.set_policy(aliases={"default": "tiny"})
     words = [*words_for(api, "default"), "--max-tokens", 4]
-    assert run(tmp_path, *words, "--limit", 3)[0] == 0
+    trial = [*words_for(api, "default", "trial.csv"), "--max-tokens", 4, "--limit", 3]
+    assert run(tmp_path, *trial)[0] == 0
 
     api.set_policy(aliases={"default": "thinker"})
     code, said = run(tmp_path, *words)
-    assert (code, rows_sent(api), "reused" in said) == (3, 4, False)
+    assert (code, rows_sent(api), "reused" in said) == (3, 3, False)
     assert "0 rows answered and 4 failed" in said and "would fail again" in said
     error = "The tokens ran out before the answer began. Raise --max-tokens."
     assert {(row["answer"], row["error"]) for row in rows_of(tmp_path / "out.csv")} == {("", error)}
@@ -69,34 +71,18 @@ def test_the_progress_of_315dde0_is_used_for_the_model_that_its_replies_name(api
     shutil.copytree(SAMPLE, tmp_path / "out.csv.fairlane")
     api.set_policy(aliases={"default": "thinker"})
     said = run(tmp_path, *words_for(api, "default"), "--dry-run")[1]
-    assert "3 rows to run" in said
+    assert "2 rows to run" in said
     api.set_policy(aliases={"default": "tiny"})
     code, said = run(tmp_path, *words_for(api, "default"))
     assert (code, "3 rows answered" in said, "3 rows reused" in said) == (0, True, True)
-
-
-@pytest.mark.parametrize("calls_before_the_change", [0, 1], ids=["before a batch", "during one"])
-def test_a_model_that_is_replaced_in_mid_run_stops_it(api, tmp_path, calls_before_the_change):
-    body = b'{"model": "tiny", "prompt": "a", "max_tokens": 1}'
-
-    with Client(str(api.base_url)) as client, closing(Progress(tmp_path)) as progress:
-        served = served_models(client, "")
-        tuned = served["tiny"].fingerprint | {"weights": "tuned"}
-        lists = iter([served] * calls_before_the_change)
-
-        def list_models():
-            return next(lists, {"tiny": replace(served["tiny"], fingerprint=tuned)})
-
-        progress.load([RowRequest("/v1/completions", body, 1, body, "tiny")], "")
-        progress.keys.assign(served)
-        with pytest.raises(FatalError, match="model changed during the run"):
-            drive(client, progress, list_models, lambda done: None)
-        assert progress.done == 0
+    with closing(sqlite3.connect(tmp_path / "out.csv.fairlane" / "progress.sqlite")) as db:
+        assert not old_progress.is_present(db)
+    assert "3 rows reused" in run(tmp_path, *words_for(api, "tiny"))[1]
 
 
 def model(root="m", weights="w", service="here", thinks=False, **adapter):
     fingerprint = {"config": "c", "weights": weights, **adapter}
-    return ServedModel(root, "generate", fingerprint, thinks, service)
+    return ServedModel(root, "generate", fingerprint, thinks, service=service)
 
 
 @pytest.mark.parametrize(
@@ -122,39 +108,39 @@ def model(root="m", weights="w", service="here", thinks=False, **adapter):
 )
 def test_which_models_count_as_the_same(tmp_path, history, is_reused):
     with closing(Progress(tmp_path)) as progress:
-        progress.load([RowRequest("/a", b"{}", 1, b"{}")], "")
-        progress.keys.assign({"name": history[0]})
-        pending = progress.new_batch()
-        progress.finish(
-            pending, [(json.loads(next(progress.lines(pending)))["custom_id"], True, b"{}")]
-        )
+        rows = Round(progress, 0, [RowRequest("/a", b"{}", 1)])
+        rows.assign({"name": history[0]})
+        rows.keep([(each.key, each.model, b"{}") for each in next(rows.missing(1))])
         for each in history[1:]:
-            progress.keys.assign({"name": each})
-        assert progress.done == is_reused
+            rows.assign({"name": each})
+        assert rows.left()[0] != is_reused
 
 
-def test_a_batch_that_format_1_began_is_waited_for(tmp_path):
+@pytest.mark.parametrize(("root", "left"), [("m", 0), ("other", 1)])
+def test_the_answers_and_the_batch_of_69a5e32_are_taken_over(tmp_path, root, left):
     shutil.copy(Path(__file__).parents[1] / "samples" / "v1" / "progress.sqlite", tmp_path)
+    service = ScriptedService()
     with closing(Progress(tmp_path)) as progress:
-        progress.load([RowRequest("/a", b"{ }", 1, b"{}"), RowRequest("/b", b"{ }", 2, b"{}")], "")
-        progress.keys.assign({"m": model()})
-        (pending,) = progress.pending_batches()
-        assert (progress.done, progress.is_outdated(pending), progress.new_batch()) == (
-            1,
-            False,
-            None,
+        key = progress.one("SELECT key FROM sent")
+        service.files["f"] = (
+            b'{"custom_id": "%s", "body": {"messages": [{"content": "a"}]}}' % key.encode()
         )
-        line = b'{"response": {"body": {"model": "other"}}}'
-        progress.finish(
-            pending, [(json.loads(next(progress.lines(pending)))["custom_id"], True, line)]
+        service.add_batch("b", "f", root)
+        service.work()
+        old_progress.collect(service, progress)
+        rows = Round(progress, 0, [RowRequest("/a", b"{}", 1), RowRequest("/b", b"{}", 2)])
+        rows.assign({"m": model()})
+        old_progress.borrow(rows, tmp_path, RunSpec(), "", lambda _: False)
+        assert (next(rows.outcomes()), rows.left()[0], service.files) == (
+            (1, {"done": True}),
+            left,
+            {},
         )
-        progress.keys.assign({"m": model()})
-        assert progress.done == 1
 
 
 @pytest.mark.parametrize(("thinks", "limit"), [(False, 512), (True, 16_384), (None, 16_384)])
 def test_a_model_that_may_think_gets_room_for_it(thinks, limit):
-    assert task().shared_fields({"m": model(thinks=thinks)}) == {"max_tokens": limit}
+    assert RunSpec(prompt="{text}").for_model(thinks).max_tokens == limit
 
 
 def test_an_empty_or_cut_answer_is_a_failure(tmp_path):
@@ -201,33 +187,30 @@ def test_a_request_whose_reply_holds_only_a_thought_has_failed(tmp_path):
 
 
 def test_work_is_split_by_rows_bytes_and_route_and_is_not_done_twice(tmp_path, monkeypatch):
-    monkeypatch.setattr(progress_module, "MAX_ROWS", 3)
-    monkeypatch.setattr(progress_module, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(rounds, "MAX_ROWS", 3)
+    monkeypatch.setattr(rounds, "MAX_FILE_BYTES", 1000)
     bodies = [("/a", b"{}")] * 4 + [("/b", b"{}"), ("/a", b'{"x": "%s"}' % (b"y" * 800))]
 
     def opened():
-        progress = Progress(tmp_path / "work")
-        progress.load((RowRequest(*each, n, each[1]) for n, each in enumerate(bodies)), "")
-        return progress
+        requests = (RowRequest(*each, n, is_sampled=True) for n, each in enumerate(bodies))
+        rows = Round(Progress(tmp_path / "work"), 0, requests)
+        rows.assign({"m": model()})
+        return rows
 
-    progress = opened()
-    with pytest.raises(FatalError, match="another `fairlane run`"):
+    rows = opened()
+    with pytest.raises(FatalError, match="another run"):
         Progress(tmp_path / "work")
-    pending_batches = list(iter(progress.new_batch, None))
-    keys = [
-        [json.loads(line)["custom_id"] for line in progress.lines(pending)]
-        for pending in pending_batches
-    ]
-    assert [(p.url, len(k)) for p, k in zip(pending_batches, keys, strict=True)] == [
+    batches = list(iter(rows.new_batch, None))
+    keys = [[json.loads(line)["custom_id"] for line in rows.lines(each)] for each in batches]
+    assert [(p.url, len(k)) for p, k in zip(batches, keys, strict=True)] == [
         ("/a", 3), ("/a", 1), ("/b", 1), ("/a", 1)
     ]  # fmt: skip
-    progress.finish(pending_batches[0], [(keys[0][0], True, b"{}"), (keys[0][1], False, b"{}")])
-    progress.close()
+    results = [({"custom_id": key, "response": None}, b"{}") for key in keys[0][:2]]
+    rows.finish(batches[0], results, lambda result: result is results[1][0])
+    rows.progress.close()
     del bodies[-1]
-    progress = opened()
-    assert (progress.done, list(map(progress.is_outdated, progress.pending_batches()))) == (
-        1,
-        [False, False, True],
-    )
-    assert len(list(progress.lines(progress.new_batch()))) == 2
-    progress.close()
+    rows = opened()
+    resumed = list(map(rows.resume, rows.progress.pending_batches()))
+    assert (rows.left(), resumed) == ((4, 4), [True, True, False])
+    assert len(list(rows.lines(rows.new_batch()))) == 2
+    rows.progress.close()

@@ -77,7 +77,7 @@ def test_an_interrupted_run_carries_on_and_then_retries_only_what_failed(api, tm
     after = rows_of(tmp_path / "out.csv")
     assert [row["answer"] for row in after[8:]] == [row["answer"] for row in before[8:]]
     assert list(after[7]) == ["id", "text", "answer", "finish_reason"] and after[7]["answer"]
-    assert (list(tmp_path.glob("*.fairlane")), api.get("/v1/files").json()["data"]) == ([], [])
+    assert api.get("/v1/files").json()["data"] == []
 
 
 def test_a_dry_run_and_a_trial_come_before_the_full_run_which_reuses_the_trial(api, tmp_path):
@@ -114,13 +114,11 @@ def test_a_dry_run_and_a_trial_come_before_the_full_run_which_reuses_the_trial(a
     )
     full = rows_of(tmp_path / "out.csv")
     assert (full[:3], list(full[9].values())) == (trial, ["Total", "", "", ""])
-    assert [each.name for each in tmp_path.glob("*.fairlane")] == ["trial.csv.fairlane"]
 
     # The same model is at another address.
-    elsewhere = str(api.base_url).replace("127.0.0.1", "localhost")
+    elsewhere, before = str(api.base_url).replace("127.0.0.1", "localhost"), newest_batch()
     code, said = run(tmp_path, *words[:-1], elsewhere, "-o", "trial.csv")
-    assert (code, "3 rows reused" in said) == (0, True)
-    assert newest_batch()[0]["request_counts"]["total"] == 6
+    assert (code, "9 rows reused" in said, newest_batch()) == (0, True, before)
 
 
 def test_rows_are_embedded_and_one_that_is_too_long_fails_unless_it_may_be_cut(api, tmp_path):

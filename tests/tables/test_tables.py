@@ -139,14 +139,10 @@ def test_a_schemas_fields_become_columns_and_cells_keep_their_type(tmp_path):
     assert list(row.values()) == ["007", "a", "2026-01-02", 2, ["x"], None]
 
 
-def test_a_request_is_strict_and_keeps_the_identity_that_it_had():
+def test_a_request_is_strict():
     [request] = task(schema={"type": "object"}).requests(io.BytesIO(b"text\nHi"))
     body = json.loads(request.body)
     assert body["response_format"]["json_schema"]["strict"] is True
-    assert request.old_body == (
-        b'{"messages":[{"role":"user","content":"Hi"}],"max_tokens":512,"response_format":'
-        b'{"type":"json_schema","json_schema":{"name":"answer","schema":{"type":"object"}}}}'
-    )
 
 
 def test_a_thought_in_an_answer_of_the_first_release_is_left_out(tmp_path):

@@ -4,7 +4,7 @@ import io
 import json
 import random
 
-from fairlane.batches.input import Row, read_rows
+from fairlane.store.batch_input import Row, read_rows
 from fairlane.store.text_files import mend_json, mend_text
 
 CHAT = "/v1/chat/completions"

@@ -9,7 +9,7 @@ import msgspec
 
 from ..schemas.batches import full_path
 from ..schemas.wire import LineError
-from ..store.text_files import UnreadableText, encoding_of, lines_of, mend_json
+from .text_files import UnreadableText, encoding_of, lines_of, mend_json
 
 logger = logging.getLogger("fairlane.batches")
 

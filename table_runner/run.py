@@ -1,0 +1,239 @@
+"""One run, from its input to its output, with a service to answer the rows.
+
+with Run(spec, source, folder, url=url) as run:
+    run.answer(service, show)
+    summary = run.write(path)
+    run.finish()
+"""
+
+import re
+import shutil
+import sqlite3
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from msgspec.structs import replace
+
+from ..schemas import wire
+from ..schemas.errors import FatalError, ServiceError
+from ..tables.results import Json, Summary
+from . import neighbours, old_progress
+from .driver import Driver, Show
+from .estimate import Estimate, ask_estimate, estimate
+from .inputs import TableInput, digest, input_of, read_requests
+from .models import ServedModels, model_for, served_models
+from .progress import Progress, state_of
+from .rounds import Round
+from .schedule import LastRun, Schedule
+from .service import Service
+from .spec import RunSpec
+
+_NAMES_THE_PROMPT = re.compile("`(messages|input)`")
+_ANY_TIME = Schedule()
+
+
+class Run:
+    """Runs `spec` on the rows of `source`, and keeps the answers in `folder` for the next run.
+
+    Entering it locks the folder, and reads and checks every row. Its methods block, and raise
+    `FatalError` or the service's `ServiceError`. After any interruption a new `Run` carries on.
+
+    `url` is the service's address, which tells apart models whose weights are unknown. A `fresh`
+    run reuses nothing. A `dry` one can only `estimate`, and leaves the folder as it is.
+    `old_salt` is what the first releases' progress took for the model.
+    """
+
+    def __init__(
+        self,
+        spec: RunSpec,
+        source: Path,
+        folder: Path,
+        *,
+        url: str | None = None,
+        fresh: bool = False,
+        dry: bool = False,
+        old_salt: str = "",
+    ) -> None:
+        self.spec, self.folder = spec, folder
+        self.table = input_of(spec, source)
+        # The rows that already had an answer, and those that share another row's request.
+        self.reused = self.repeated = 0
+        self._source, self._url, self._old_salt = source, url, old_salt
+        self._is_fresh, self._is_dry = fresh, dry
+        # A trial leaves the full run's state, answers and batches as they are.
+        self._state_name = "trial" if spec.limit else "run"
+        self._state = LastRun()
+        self._drivers: list[Driver] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(_explained(self.folder))
+            place = self.folder
+            if self._is_dry:
+                place = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            self._progress = stack.enter_context(closing(Progress(place)))
+            stack.callback(self._remove_if_empty)
+            requests = read_requests(self.table, self._source, self.spec.limit)
+            self.rows = Round(self._progress, 0, requests)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how the input was read."""
+        return list(self.table.notes)
+
+    @property
+    def scratch(self) -> Path:
+        """A folder for the caller's own files."""
+        return self._progress.folder
+
+    @property
+    def has_progress(self) -> bool:
+        """Whether the folder holds anything for a later run."""
+        return not self._progress.is_empty or old_progress.is_present(self._progress.db)
+
+    @property
+    def has_batches(self) -> bool:
+        """Whether the service has batches whose results are still to be fetched."""
+        return bool(self._progress.pending_batches())
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of the results that were fetched, which leaves out reused answers."""
+        return sum(each.round.tokens for each in self._drivers)
+
+    @property
+    def schedule(self) -> Schedule:
+        """The times that hold, once `answer` has begun. A repeated command keeps its first ones."""
+        return self._state.schedule
+
+    def estimate(self, service: Service) -> Estimate | None:
+        """What the rows without an answer would cost. None if there are none."""
+        self._prepare(service)
+        return estimate(service, self.rows) if self.rows.left()[0] else None
+
+    def answer(self, service: Service, show: Show, schedule: Schedule = _ANY_TIME) -> None:
+        """Gets a result for every row. `show` is told how far it is, at least every few seconds."""
+        self._begin(schedule)
+        if old_progress.is_present(self._progress.db):
+            old_progress.collect(service, self._progress)
+        self._prepare(service)
+        models = partial(served_models, service, self._url)
+        driver = Driver(service, self.rows, models, self.table.is_failure, self.schedule)
+        self._drivers.append(driver)
+        driver.run(show, is_trial=bool(self.spec.limit))
+
+    def outcomes(self) -> Iterator[tuple[Any, Json | None]]:
+        """Each row's source and result, as the table's `write` takes them."""
+        return self.rows.outcomes()
+
+    def write(self, path: Path) -> Summary:
+        """Writes the rows with their answers. A file at `path` is replaced only at the end."""
+        summary = self.table.write(draft := self.scratch / "output", self.outcomes)
+        shutil.move(draft, path.resolve())
+        return summary
+
+    def finish(self) -> None:
+        """Ends the run. Unless it is a trial, this drops every answer that it did not use."""
+        progress = self._progress
+        if self._drivers and not self.spec.limit:
+            self._drivers[-1].cancel(progress.pending_batches())
+            used = " OR ".join(each.round.uses_answer for each in self._drivers)
+            # The inner query reads only the index, and not the answers themselves.
+            unused = f"SELECT id FROM answers WHERE NOT ({used})"
+            with progress.db as db:
+                db.execute(f"DELETE FROM answers WHERE id IN ({unused})")
+            if old_progress.is_present(progress.db):
+                old_progress.drop(progress)
+        progress.set_state(self._state_name, replace(self._state, is_finished=True))
+
+    def _begin(self, schedule: Schedule) -> None:
+        """Notes that a run is under way, and takes up what an interrupted one had decided."""
+        progress = self._progress
+        last = msgspec.convert(state_of(progress.db, self._state_name) or {}, LastRun)
+        fresh_after = None if last.is_finished else last.fresh_after
+        if self._is_fresh and fresh_after is None:
+            fresh_after = progress.last_answer_id
+            for pending in () if self.spec.limit else progress.pending_batches():
+                progress.update(pending._replace(model=None))
+        self._is_fresh = fresh_after is not None
+        self._state = LastRun(
+            schedule=schedule.continuing(last, self.rows.digest, time.time()),
+            rows_digest=self.rows.digest,
+            fresh_after=fresh_after,
+            is_finished=False,
+        )
+
+    def _prepare(self, service: Service) -> None:
+        """Learns which model would run, and so which of the kept answers count."""
+        served = served_models(service, self._url)
+        if isinstance(self.table, TableInput):
+            model = model_for(served, self.table.answers.url, [self.spec.model])
+            spec = self.spec.for_model(model.thinks if model else False)
+            self.rows.shared_fields = self.table.shared_fields(spec)
+            if self.rows.total:
+                _check_request(service, *self.rows.first())
+        self._progress.set_state(self._state_name, self._state)
+        if not (self.spec.limit and state_of(self._progress.db, "run")):
+            self._progress.set_state("recipe", self._recipe())
+        self._reuse(self.rows, served)
+        requests, rows = self.rows.left()
+        self.reused, self.repeated = self.rows.total - rows, rows - requests
+
+    def _reuse(self, round: Round, served: ServedModels) -> None:
+        round.assign(served, self._state.fresh_after or 0)
+        if self._is_fresh or not round.left()[0]:
+            return
+        beside = neighbours.folders_beside(self.folder)
+        own = [(self.folder, True)] if self._is_dry else []
+        # Running one prompt into several files is a way to draw several samples. So another
+        # output's samples are taken only from a trial.
+        for folder, is_trial in own + neighbours.lenders(beside, self._recipe()):
+            neighbours.borrow(round, folder, with_samples=is_trial)
+        for folder in (
+            old_progress.lenders(self.folder, beside, self._url) if not round.number else ()
+        ):
+            old_progress.borrow(round, folder, self.spec, self._old_salt, self.table.is_failure)
+
+    def _recipe(self) -> str:
+        """A hash of the prompt and settings, by which to pass over unrelated runs' folders."""
+        spec = self.spec
+        parts = (spec.prompt, spec.system, spec.schema, spec.max_tokens, spec.embed)
+        return digest(msgspec.json.encode((*parts, float(spec.temperature or 0))))
+
+    def _remove_if_empty(self) -> None:
+        if not (self._is_dry or self.has_progress):
+            shutil.rmtree(self.folder)
+
+
+def _check_request(service: Service, url: str, body: bytes) -> None:
+    """Has the service check one request, since a wrong schema or setting would fail every row."""
+    try:
+        if url == wire.Route.EMBEDDINGS:
+            ask_estimate(service, url, body)
+        else:
+            service.request("POST", f"{url}/render", content=body)
+    except ServiceError as error:
+        is_the_rows_own = error.code == "body_too_large" or _NAMES_THE_PROMPT.search(error.message)
+        if not is_the_rows_own:
+            raise
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FatalError(f"{error.filename or folder}: {error.strerror or error}") from None
+    except sqlite3.Error as error:
+        raise FatalError(f"cannot keep progress in {folder}: {error}") from None
