@@ -39,7 +39,7 @@ class Admission:
         self._backlog = backlog
         self._reservations: dict[str, Reservation] = {}
         # For each reservation, the job that is shed once its own is known to be accepted.
-        self._doomed: dict[str, JobState] = {}
+        self._displaced: dict[str, JobState] = {}
         self._passes: Counter[Lane] = Counter()
         self.drain = {lane: Meter() for lane in Lane}
         self.elsewhere = Elsewhere()
@@ -71,7 +71,7 @@ class Admission:
         self._passes[lane] -= takes_pass
         self._reservations[job_id] = reservation
         if reservation.displaces:
-            self._doomed[job_id] = reservation.displaces
+            self._displaced[job_id] = reservation.displaces
         return reservation
 
     def admit_scheduled(
@@ -108,8 +108,10 @@ class Admission:
         moving: JobState | None = None,
     ) -> tuple[Reservation, bool]:
         limits, reservations = policy.queue, self._reservations.values()
-        self._doomed = {key: job for key, job in self._doomed.items() if job.id in self._backlog}
-        doomed = self._doomed.values()
+        self._displaced = {
+            key: job for key, job in self._displaced.items() if job.id in self._backlog
+        }
+        displaced = self._displaced.values()
         depths = {n: self._backlog.lane_depth[n] + self.elsewhere.lane_depth[n] for n in Lane}
         mine = self._backlog.tenant_depth[tenant] + self.elsewhere.tenant_depth[tenant]
         queued_tokens = self._backlog.prompt_tokens + self.elsewhere.prompt_tokens
@@ -117,7 +119,7 @@ class Admission:
             depths[reservation.lane] += 1
             mine += reservation.tenant == tenant
             queued_tokens += reservation.tokens
-        for job in doomed:
+        for job in displaced:
             depths[job.spec.lane] = max(0, depths[job.spec.lane] - 1)
         if moving and moving.id in self._backlog:
             depths[moving.spec.lane] -= 1
@@ -139,7 +141,7 @@ class Admission:
         victim, takes_pass = None, False
         fullness = f"{depth} of {limits.capacity} places in the queue are taken"
         if depth >= limits.capacity:
-            victim = self._victim({job.id for job in doomed}) if urgent else None
+            victim = self._victim({job.id for job in displaced}) if urgent else None
             if victim is None:
                 excess = depth - limits.capacity + 1
                 raise self._refusal(503, "capacity", f"{fullness}.", excess, now)
@@ -159,7 +161,7 @@ class Admission:
 
     def release(self, job_id: str) -> None:
         self._reservations.pop(job_id, None)
-        self._doomed.pop(job_id, None)
+        self._displaced.pop(job_id, None)
         self.scheduled.release(job_id)
 
     def drain_rate(self, now: float, lane: Lane | None = None) -> float:

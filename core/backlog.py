@@ -48,7 +48,7 @@ class Backlog:
         self._lanes: dict[Lane, SortedList] = {}
         self._changes = 0
         self._sort_lanes()
-        # For each batch, its rows' turns by id.
+        # For each batch, its rows' `queued_at` by id.
         self.rows: dict[str, dict[str, float]] = {}
         # These leave out the jobs that have places of their own.
         self.lane_depth: Counter[Lane] = Counter()
@@ -134,17 +134,17 @@ class Backlog:
                 elif LANE_ORDER[lane] < LANE_ORDER[mine.lane]:
                     ahead += len(keys)
             return ahead + 1
-        turns, depths = self._flows[mine].bisect_left(key) + 1, self._current_depths()
+        place, depths = self._flows[mine].bisect_left(key) + 1, self._current_depths()
         own = depths[mine.lane]
         own_weight = rules.tenant_weight(mine.tenant)
         in_lane = own.weight + own_weight * (mine not in own.lengths)
-        # What each unit of a lane's weight is served while this flow has its turns.
-        served = turns / own_weight * in_lane / rules.lane_weights[mine.lane]
-        ahead = own.leaving(turns / own_weight) - min(turns, own.lengths.get(mine, 0))
+        # What each unit of a lane's weight is served until this job's place comes up.
+        served = place / own_weight * in_lane / rules.lane_weights[mine.lane]
+        ahead = own.leaving(place / own_weight) - min(place, own.lengths.get(mine, 0))
         for lane, each in depths.items():
             if lane is not mine.lane and each.weight:
                 ahead += each.leaving(served * rules.lane_weights[lane] / each.weight)
-        return turns + int(round(ahead, 6))
+        return place + int(round(ahead, 6))
 
     def _current_depths(self) -> dict[Lane, _Depths]:
         """Worked out anew only after changes in proportion to the work, so a poll costs little."""
@@ -165,10 +165,10 @@ class Backlog:
     def _count(self, job: JobState, spec: Accepted, step: int) -> None:
         self._changes += 1
         if row := spec.row:
-            turns = self.rows.setdefault(row.batch, {})
+            rows = self.rows.setdefault(row.batch, {})
             if step > 0:
-                turns[job.id] = job.queued_at
-            elif turns.pop(job.id) is not None and not turns:
+                rows[job.id] = job.queued_at
+            elif rows.pop(job.id) is not None and not rows:
                 del self.rows[row.batch]
         if not spec.has_own_place:
             self.lane_depth[spec.lane] += step

@@ -14,14 +14,15 @@ class Placement:
 
     def obstacle(self, worker: Capacity, job: Accepted) -> str | None:
         """Why this worker does not take the job, if there is a reason."""
-        if problem := self._bar(worker, job):
+        if problem := self._hard_obstacle(worker, job):
             return problem
-        if lack := _lack(worker, job):
-            others = (each for each in self.workers if not self._bar(each, job))
-            return lack if any(not _lack(each, job) for each in others) else None
+        if problem := _soft_obstacle(worker, job):
+            others = (each for each in self.workers if not self._hard_obstacle(each, job))
+            return problem if any(not _soft_obstacle(each, job) for each in others) else None
         return None
 
-    def _bar(self, worker: Capacity, job: Accepted) -> str | None:
+    def _hard_obstacle(self, worker: Capacity, job: Accepted) -> str | None:
+        """Why the worker cannot run the job at all, if it cannot."""
         if worker.fingerprint.lacks(job.lora):
             return f"the workers lack the adapter {job.lora}"
         part = worker.fingerprint.mismatch(job.fingerprint)
@@ -61,8 +62,8 @@ def is_for_another_tokenizer(worker: Capacity, job: Accepted) -> bool:
     return worker.fingerprint.mismatch(job.fingerprint) == "tokenizer"
 
 
-def _lack(worker: Capacity, job: Accepted) -> str | None:
-    """Why a job is better left to another worker, if there is one without this lack."""
+def _soft_obstacle(worker: Capacity, job: Accepted) -> str | None:
+    """Why a job is better left to another worker, if there is one without this obstacle."""
     if job.stated_max_tokens and max(job.prompt_lengths) + job.max_tokens > worker.max_model_len:
         return "its answer may not fit this worker's context"
     if job.scored and worker.wrong_store:

@@ -20,7 +20,7 @@ from .ledger import Ledger, Rank
 HEAD_START = 512.0
 
 
-class Scheduled(Protocol):
+class Schedulable(Protocol):
     """A job or sequence in an engine, whose request has a `standing` and an `arrived_at`."""
 
     request: Any
@@ -35,13 +35,13 @@ class Scheduled(Protocol):
         return self.flow.lane is Lane.INTERACTIVE
 
 
-_Job = TypeVar("_Job", bound=Scheduled)
+_Job = TypeVar("_Job", bound=Schedulable)
 _Line = TypeVar("_Line")
 _Party = TypeVar("_Party")
 
 
-def turn_tokens(context_tokens: int) -> int:
-    """The length of a turn: enough output to be worth a context, which preemption may discard."""
+def time_slice_tokens(context_tokens: int) -> int:
+    """A time slice's length: enough output to be worth a context, which preemption may discard."""
     return max(128, context_tokens // 4)
 
 
@@ -95,7 +95,7 @@ class QueuePolicy(ABC):
         """
         return arrived_at + priority * self.rules.aging_s
 
-    def place(self, job: Scheduled) -> tuple[Any, ...]:
+    def place(self, job: Schedulable) -> tuple[Any, ...]:
         """A key that is lowest for the job to serve next."""
         return *self.rank(job.request.standing), self._place_in_line(job)
 
@@ -110,15 +110,15 @@ class QueuePolicy(ABC):
         """Whether `flow` has had less work for its weight than `other`."""
         return self.ledger.rank(flow) < self.ledger.rank(other)
 
-    def turn_work(self, context_tokens: int) -> float:
-        """The work of computing a context and then one turn of output."""
-        return self.rules.work(context_tokens, turn_tokens(context_tokens))
+    def time_slice_work(self, context_tokens: int) -> float:
+        """The work of computing a context and then one time slice of output."""
+        return self.rules.work(context_tokens, time_slice_tokens(context_tokens))
 
-    def is_owed_turn(self, flow: Flow, context_tokens: int) -> bool:
-        """Whether a flow is behind by at least the work of a turn with that context."""
-        return self.ledger.arrears(flow) >= self.turn_work(context_tokens)
+    def is_owed_time_slice(self, flow: Flow, context_tokens: int) -> bool:
+        """Whether a flow is behind by at least the work of a time slice with that context."""
+        return self.ledger.arrears(flow) >= self.time_slice_work(context_tokens)
 
-    def _place_in_line(self, job: Scheduled) -> float:
+    def _place_in_line(self, job: Schedulable) -> float:
         return self.aged_arrival(job.request.standing.priority, job.request.arrived_at)
 
 

@@ -165,7 +165,7 @@ class Roster:
         """Whether this replica is the one of its kind that sums the partition up for the others."""
         followers = self.followers(model, partition)
         same = [beat for beat in followers if following_of(beat, model).kind == kind]
-        # It waits to be heard, so that all agree on when the turn passes.
+        # It waits to be heard, so that all agree on when the duty passes.
         is_heard = not same or any(beat.id == self._own_id for beat in same)
         return is_heard and self._is_chosen(same, str(partition))
 

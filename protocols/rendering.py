@@ -16,7 +16,7 @@ from ..schemas.wire import Capacity, PoolingSettings, Preamble
 from ..text.model import Model
 from ..text.prompts.control_tokens import encode_prompt
 from ..text.tokens import TooManyTokens, check_ids, encode, encode_end, require_tokenizer
-from .settings import Caps, RouteSettings, resolve
+from .settings import RenderFlags, RouteSettings, resolve
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,18 +66,20 @@ class Renderer:
 
     model: Model
     context: int
-    caps: Caps = field(default_factory=Caps)
+    flags: RenderFlags = field(default_factory=RenderFlags)
     # Images go to an upstream, and not to the built-in engine.
     relays_images: bool = False
     # Every live upstream has a model that cannot see.
     upstreams_refuse_images: bool = False
 
     @classmethod
-    def for_workers(cls, model: Model, caps: Caps, workers: Collection[Capacity]) -> "Renderer":
+    def for_workers(
+        cls, model: Model, flags: RenderFlags, workers: Collection[Capacity]
+    ) -> "Renderer":
         refusals = [each.refuses_images for each in workers if each.upstream]
-        relays_images = caps.upstream or caps.relays_chat or bool(refusals)
+        relays_images = flags.upstream or flags.relays_chat or bool(refusals)
         is_refused = bool(refusals) and all(refusals)
-        return cls(model, context_for(model, workers), caps, relays_images, is_refused)
+        return cls(model, context_for(model, workers), flags, relays_images, is_refused)
 
     @property
     def takes_images(self) -> bool:
@@ -97,7 +99,7 @@ class Renderer:
             message = "`prompt_logprobs` are not available when `stream=True`."
             raise invalid("prompt_logprobs", f"{message} (parameter=prompt_logprobs)")
         lengths = list(map(len, prompts))
-        sampling = resolve(self.model, params, settings, lengths, self.context, self.caps)
+        sampling = resolve(self.model, params, settings, lengths, self.context, self.flags)
         is_text = isinstance(request, TextRequest)
         shown = params.prompt_logprobs
         options = structs.replace(

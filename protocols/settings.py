@@ -15,7 +15,7 @@ from ..text.tokens import check_ids, encode
 
 
 @dataclass(frozen=True, slots=True)
-class Caps:
+class RenderFlags:
     """The operator's flags that decide how requests are rendered."""
 
     max_logprobs: int = -1
@@ -59,7 +59,7 @@ def resolve(
     settings: RouteSettings,
     lengths: list[int],
     context: int,
-    caps: Caps,
+    flags: RenderFlags,
 ) -> Sampling:
     """A request's sampling settings, with defaults and limits, for prompts of these `lengths`."""
 
@@ -67,11 +67,11 @@ def resolve(
         candidates = (getattr(params, name), settings.defaults.get(name), default)
         return next(value for value in candidates if value is not None)
 
-    logprobs = _width(model, settings.logprobs, "sample", caps)
-    prompt_logprobs = _width(model, settings.prompt_logprobs, "prompt", caps)
+    logprobs = _width(model, settings.logprobs, "sample", flags)
+    prompt_logprobs = _width(model, settings.prompt_logprobs, "prompt", flags)
     max_tokens = _max_tokens(settings, context - min(lengths))
     choices = lengths * (params.n or 1)
-    max_tokens = _within_reply_size(settings, choices, max_tokens, logprobs, prompt_logprobs, caps)
+    max_tokens = _within_reply_size(settings, choices, max_tokens, logprobs, prompt_logprobs, flags)
     if (min_tokens := params.min_tokens) is None:
         # The model's own minimum gives way to what the request asks for.
         is_bound = settings.constraint or params.allowed_token_ids
@@ -125,10 +125,12 @@ def _max_tokens(settings: RouteSettings, room: int) -> int:
     return min(asked or settings.default_max_tokens or room, room)
 
 
-def _width(model: Model, setting: Setting, kind: str, caps: Caps) -> int | None:
+def _width(model: Model, setting: Setting, kind: str, flags: RenderFlags) -> int | None:
     field, asked = setting
     width = model.vocab_size if asked == -1 else asked
-    most = model.vocab_size if caps.max_logprobs == -1 else min(caps.max_logprobs, model.vocab_size)
+    most = (
+        model.vocab_size if flags.max_logprobs == -1 else min(flags.max_logprobs, model.vocab_size)
+    )
     if width and width > most:
         message = f"Requested {kind} logprobs of {width}, which is greater than max allowed: {most}"
         raise invalid(field, f"{message} (parameter={field}, value={width})")
@@ -141,10 +143,10 @@ def _within_reply_size(
     max_tokens: int,
     logprobs: int | None,
     prompt_logprobs: int | None,
-    caps: Caps,
+    flags: RenderFlags,
 ) -> int:
     """The output limit, reduced to fit the limit on log probabilities unless the caller set it."""
-    limit = caps.max_logprob_values
+    limit = flags.max_logprob_values
     of_prompts = 0 if prompt_logprobs is None else sum(choices) * (prompt_logprobs + 1)
     per_position = 0 if logprobs is None else len(choices) * (logprobs + 1)
     if per_position and settings.max_tokens.value is None:

@@ -1,4 +1,4 @@
-"""A log line for each turn in a job's life. It holds no prompt, answer or key."""
+"""A log line for each step in a job's life. It holds no prompt, answer or key."""
 
 import logging
 

@@ -13,7 +13,7 @@ from fairlane.broker.topics import Topics
 from fairlane.cli.process.log_parts import LogParts
 from fairlane.cli.process.replica import Replica
 from fairlane.core.roster import LEASE_S
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.store.files import FileStore
 
 
@@ -44,7 +44,7 @@ async def replica(folder, model):
             parts,
             [model],
             files,
-            Caps(),
+            RenderFlags(),
             RequestLimits(1000, 2**28, 30),
             2**22,
             TrustedSites(),

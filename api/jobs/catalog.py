@@ -7,7 +7,7 @@ from ...broker.control import Control
 from ...core.roster import Roster
 from ...protocols.adapter import Adapter
 from ...protocols.rendering import Renderer, context_for
-from ...protocols.settings import Caps
+from ...protocols.settings import RenderFlags
 from ...schemas.errors import Refusal, invalid
 from ...schemas.policy import Tenant
 from ...schemas.wire import FINGERPRINT_PARTS
@@ -23,7 +23,7 @@ _KINDS = {
 
 class Catalog:
     def __init__(
-        self, models: Iterable[Model], roster: Roster, control: Control, caps: Caps
+        self, models: Iterable[Model], roster: Roster, control: Control, flags: RenderFlags
     ) -> None:
         self.models = {model.name: model for model in models}
         self._served = self.models.copy()
@@ -31,7 +31,7 @@ class Catalog:
             self._served |= model.variants
         self._roster = roster
         self._control = control
-        self._caps = caps
+        self._flags = flags
 
     def offered(self, tenant: Tenant | None) -> dict[str, Model]:
         """The models, adapters and aliases that a tenant may use. None has no restriction."""
@@ -100,12 +100,12 @@ class Catalog:
 
     def thinks(self, model: Model) -> bool | None:
         """Whether the model may write a thought before its answer. None if an upstream decides."""
-        if self._caps.relays_chat:
+        if self._flags.relays_chat:
             return None
         if model.template is None:
             return False
-        parser = self._caps.reasoning_parser
-        return model_profile(model, parser, self._caps.tool_call_parser).thoughts is not None
+        parser = self._flags.reasoning_parser
+        return model_profile(model, parser, self._flags.tool_call_parser).thoughts is not None
 
     def renderer(self, model: Model) -> Renderer:
-        return Renderer.for_workers(model, self._caps, self._roster.workers(model.name).values())
+        return Renderer.for_workers(model, self._flags, self._roster.workers(model.name).values())

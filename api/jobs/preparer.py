@@ -108,7 +108,7 @@ class Preparer:
             raise invalid("start_at", message)
         previous = await adapter.previous(body, caller.namespace, self.stored)
         renderer = self.catalog.renderer(model)
-        reads_images = bool(model.vision or renderer.caps.allowed_media_domains)
+        reads_images = bool(model.vision or renderer.flags.allowed_media_domains)
         return PreparedJob(
             caller=caller,
             model=model,

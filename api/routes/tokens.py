@@ -72,7 +72,7 @@ def add_token_routes(
         body = await bodies.parse(tenant, data, kind)
         model = catalog.resolve(body.model, settings, adapter)
         call = partial(work, renderer := catalog.renderer(model), body)
-        is_slow = bool(model.vision or renderer.caps.allowed_media_domains)
+        is_slow = bool(model.vision or renderer.flags.allowed_media_domains)
         return json_response(await threads.run(tenant, len(data), call, is_slow or may_block(body)))
 
     def add_count(adapter: Adapter[Any], url: str) -> None:

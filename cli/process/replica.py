@@ -58,7 +58,7 @@ from ...batches.rows import BatchRows
 from ...broker.backends.kafka_access import KafkaAccess
 from ...core.folds.progress import Progress
 from ...core.queue import JobQueue
-from ...protocols.settings import Caps
+from ...protocols.settings import RenderFlags
 from ...schemas import wire
 from ...schemas.jobs import JobState
 from ...schemas.lanes import Lane
@@ -80,7 +80,7 @@ class Replica:
         log: LogParts,
         models: list[Model],
         files: FileStore,
-        caps: Caps,
+        render_flags: RenderFlags,
         limits: RequestLimits,
         max_body_bytes: int,
         open_to: TrustedSites | None,
@@ -93,7 +93,7 @@ class Replica:
         self.usage = UsageBook(log.views, files, log.events.status)
         self._activity = {name: Activity() for name in log.views}
         self._metrics = Metrics(log.views)
-        self._catalog = Catalog(models, log.membership.roster, log.control, caps)
+        self._catalog = Catalog(models, log.membership.roster, log.control, render_flags)
         self._budgets = Budgets(self.usage, log.control)
         self._threads = RequestThreads()
         self._bodies = Bodies(max_body_bytes, self._threads)

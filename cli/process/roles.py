@@ -31,7 +31,7 @@ from ...engine.interface import Engine, EngineSettings
 from ...engine.process.client import start_engine
 from ...engine.upstream.handshake import Upstream
 from ...engine.upstream.start import start_upstream
-from ...protocols.settings import Caps
+from ...protocols.settings import RenderFlags
 from ...schemas.errors import BrokerUnavailable, FatalError, StartOver
 from ...store.files import FileStore
 from ...store.views import Listeners
@@ -238,7 +238,7 @@ class Process:
         assert listener is not None
         models = [model for model, _ in parts.models]
         log = self._log_parts("api", models)
-        caps = Caps(
+        render_flags = RenderFlags(
             max_logprobs=http.max_logprobs,
             max_logprob_values=http.max_logprob_values,
             upstream=bool(parts.common.upstream),
@@ -247,8 +247,10 @@ class Process:
             tool_call_parser=http.tool_call_parser,
             allowed_media_domains=http.allowed_media_domains,
         )
-        for model in () if caps.relays_chat else (each for each in models if not each.pooling):
-            check_formats(model, caps.reasoning_parser, caps.tool_call_parser)
+        for model in (
+            () if render_flags.relays_chat else (each for each in models if not each.pooling)
+        ):
+            check_formats(model, render_flags.reasoning_parser, render_flags.tool_call_parser)
         may_be_open = listener.is_loopback or http.allow_open
         sites = TrustedSites((*http.allowed_hosts, http.host), http.allowed_origins)
         # One tenant may hold half, which must be room for any body.
@@ -258,7 +260,7 @@ class Process:
             log,
             models,
             parts.files,
-            caps,
+            render_flags,
             limits,
             http.max_body_bytes,
             sites if may_be_open else None,
@@ -289,7 +291,7 @@ class Process:
             logger.info("Fairlane is ready on %s", listener.url)
         else:
             has_keys = bool(log.control.policy.tenants)
-            print(_welcome(listener.url, models[0], caps.relays_chat, has_keys), flush=True)
+            print(_welcome(listener.url, models[0], render_flags.relays_chat, has_keys), flush=True)
 
     async def _finish_start_up(
         self, log: LogParts, auth: Auth | None = None, accepts_lost_keys: bool = False

@@ -189,7 +189,7 @@ class Dispatcher:
         return (self.held[job_id] for job_id, at in since.items() if abs(now - at) >= _PATIENCE_S)
 
     def _crowding_out(self, policy: QueuePolicy, room: Room) -> Iterator[Holding]:
-        """The jobs of a tenant that has had its turn, when a less-served one cannot get in."""
+        """The jobs of a tenant that has used its time slice and keeps a less-served one out."""
         for lane, flow in self._crowded_out.items():
             for holding in room.best_served(lane) if room.is_crowded_out(flow) else ():
                 if policy.is_behind(flow, holding.standing.flow):
@@ -263,7 +263,8 @@ class Dispatcher:
                 continue
             # Such a flow gets in without waiting for the others to catch up with it.
             is_owed = not room.holds(flow) and (
-                flow.lane is Lane.INTERACTIVE or policy.is_owed_turn(flow, head.spec.prompt_tokens)
+                flow.lane is Lane.INTERACTIVE
+                or policy.is_owed_time_slice(flow, head.spec.prompt_tokens)
             )
             if room.admits(holding := Holding.of(head, priority, now), place == 0, is_owed):
                 # Workers that took different jobs of a capped tenant would together pass its cap.

@@ -9,7 +9,7 @@ from ...schemas.flows import Flow, ShareRules, Standing
 from ...schemas.jobs import JobState
 from ...schemas.lanes import Lane
 from ...schemas.wire import Capacity
-from ..queue_policy import QueuePolicy, fair_shares, turn_tokens
+from ..queue_policy import QueuePolicy, fair_shares, time_slice_tokens
 
 # A claim counts this much of a job's output in advance, in the ledger and against memory.
 LOOK_AHEAD_TOKENS = 64
@@ -34,8 +34,8 @@ class Holding:
     choices: int
     prompt_tokens: int
     max_output: int
-    # What `generated` will be once it has had its turn.
-    turn_ends_at: float
+    # What `generated` will be once it has had its time slice.
+    time_slice_ends_at: float
     # It could not go on from its output so far, so it is not handed back to make room.
     is_pinned: bool = False
 
@@ -52,7 +52,7 @@ class Holding:
             choices=spec.choices,
             prompt_tokens=spec.prompt_tokens,
             max_output=spec.max_tokens * spec.choices,
-            turn_ends_at=done + turn_tokens(spec.prompt_tokens + done),
+            time_slice_ends_at=done + time_slice_tokens(spec.prompt_tokens + done),
         )
 
     @property
@@ -65,8 +65,8 @@ class Holding:
         return self.prompt_tokens + self.generated + self.expected_output
 
     @property
-    def had_turn(self) -> bool:
-        return self.generated >= self.turn_ends_at
+    def used_time_slice(self) -> bool:
+        return self.generated >= self.time_slice_ends_at
 
 
 def width(job: JobState, rules: ShareRules) -> int:
@@ -82,7 +82,7 @@ class Room:
         self._slots: dict[Flow, int] = defaultdict(int)
         self._memory: dict[Flow, int] = defaultdict(int)
         self._tenants: dict[Lane, int] = defaultdict(int)
-        self._had_turn: set[Flow] = set()
+        self._used_time_slice: set[Flow] = set()
         self._least_urgent = -math.inf
         self._slots_held = self._memory_held = 0
         for holding in held:
@@ -109,8 +109,8 @@ class Room:
         self._slots_held += slots
         self._memory_held += memory
         self._least_urgent = max(self._least_urgent, priority)
-        if holding.had_turn:
-            self._had_turn.add(flow)
+        if holding.used_time_slice:
+            self._used_time_slice.add(flow)
 
     def admits(self, new: Holding, is_first: bool, is_owed: bool) -> bool:
         """Whether the worker may claim a job.
@@ -132,8 +132,8 @@ class Room:
         return flow not in self._slots and self._tenants[flow.lane] >= most
 
     def best_served(self, lane: Lane) -> Collection[Holding]:
-        """The jobs of the best-served flow among those whose jobs have all had their turn."""
-        busy = {e.standing.flow for e in self._held if e.is_pinned or not e.had_turn}
+        """The jobs of the best-served flow among those whose jobs have all had their time slice."""
+        busy = {e.standing.flow for e in self._held if e.is_pinned or not e.used_time_slice}
         flows = (flow for flow in self._slots if flow.lane is lane and flow not in busy)
         chosen = max(flows, key=self._policy.ledger.rank, default=None)
         return [each for each in self._held if each.standing.flow == chosen]
@@ -145,9 +145,9 @@ class Room:
             return False
         slots = self._shares(self._slots, flow, self._capacity.slots)
         if flow not in self._slots:
-            # Where there are more tenants than slots, one waits until another has had its turn.
+            # With more tenants than slots, one waits until another has used its time slice.
             lane = [each for each in slots if each.lane is flow.lane]
-            fresh = sum(each != flow and each not in self._had_turn for each in lane)
+            fresh = sum(each != flow and each not in self._used_time_slice for each in lane)
             has_slot = slots[flow] >= 1 or fresh < sum(slots[each] for each in lane)
             return has_slot or flow.lane is Lane.INTERACTIVE
         held = self._memory[flow]

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...core.ledger import Ledger
-from ...core.queue_policy import QueuePolicy, Scheduled, next_lines
+from ...core.queue_policy import QueuePolicy, Schedulable, next_lines
 from ...schemas.flows import Flow, Standing
 from ...schemas.lanes import Lane
 from ..interface import Failure, Limits, Pooled, PoolingRequest, Report, SequenceId
@@ -21,7 +21,7 @@ from ..scheduler.pacer import StepLimit
 _MAX_DEPTH = 3
 
 
-class Job(Scheduled):
+class Job(Schedulable):
     def __init__(self, request: PoolingRequest) -> None:
         self.request = request
         self.done = 0

@@ -105,7 +105,7 @@ class Allocator:
             shares is not None
             and is_above_share
             and not sequence.is_protected
-            and self._needs_a_turn(sequence, victims)
+            and self._needs_time_slice(sequence, victims)
             and shares.may_protect(sequence)
         )
         for victim in victims:
@@ -115,7 +115,7 @@ class Allocator:
             shares.protect(sequence)
         return True
 
-    def _needs_a_turn(self, sequence: Sequence, victims: list[Sequence]) -> bool:
+    def _needs_time_slice(self, sequence: Sequence, victims: list[Sequence]) -> bool:
         """Whether flows within their shares would otherwise keep the sequence from advancing."""
         if any(each.flow != sequence.flow for each in victims):
             return True

@@ -1,7 +1,7 @@
 """Whose KV memory a sequence may take from other flows, under `wfq`.
 
 A flow that stays within its share takes memory from those above theirs. A sequence that is larger
-than its flow's share takes turns with them instead, and is protected for the length of its turn.
+than its flow's share alternates with them instead, and is protected during its time slice.
 """
 
 from collections import Counter
@@ -38,9 +38,9 @@ class MemoryShares:
         return self._held(sequence.flow) + self._need(sequence) <= self._shares[sequence.flow]
 
     def is_owed(self, sequence: Sequence, holder: Sequence | None = None) -> bool:
-        """Whether the sequence's flow is behind by the work of a turn, and of evicting `holder`."""
+        """Whether the sequence's flow is owed a time slice, plus the cost of evicting `holder`."""
         policy, lost = self._policy, len(holder.token_ids) if holder else 0
-        cost = policy.turn_work(len(sequence.token_ids)) + policy.rules.work(lost, 0)
+        cost = policy.time_slice_work(len(sequence.token_ids)) + policy.rules.work(lost, 0)
         if holder and holder.is_protected:
             cost += self._arrears(holder.flow)
         return self._arrears(sequence.flow) >= cost
@@ -60,9 +60,11 @@ class MemoryShares:
     def victims(self, taker: Sequence, holders: list[Sequence]) -> Iterator[Sequence]:
         """Of `holders`, which come least deserving first, those that may lose their memory."""
         is_within_share = self.is_within_share(taker)
-        wants_turn = not is_within_share and 2 * self._held(taker.flow) <= self._shares[taker.flow]
-        if wants_turn and not taker.is_protected:
-            self._end_turns_for(taker)
+        wants_time_slice = (
+            not is_within_share and 2 * self._held(taker.flow) <= self._shares[taker.flow]
+        )
+        if wants_time_slice and not taker.is_protected:
+            self._end_time_slices_for(taker)
         others = [each for each in holders if each.flow != taker.flow and not each.is_protected]
         excess = {flow: self.excess(flow) for flow in {each.flow for each in others}}
         others.sort(key=lambda each: -excess[each.flow])
@@ -73,14 +75,14 @@ class MemoryShares:
             at_once = taker.is_chat or taker.decoding
             ripe = [e for e in others if at_once or e.generated_since_admission >= BLOCK_TOKENS]
             yield from self._in_excess(ripe, excess)
-        elif wants_turn and self.may_protect(taker):
+        elif wants_time_slice and self.may_protect(taker):
             yield from (each for each in others if self._must_yield(each, taker))
 
-    def _end_turns_for(self, taker: Sequence) -> None:
-        """Ends the turns of better-served flows, which by overlapping could keep `taker` out."""
+    def _end_time_slices_for(self, taker: Sequence) -> None:
+        """Ends better-served flows' time slices, which by overlapping could keep `taker` out."""
         for each in self._protected:
             if each.flow != taker.flow and self.is_owed(taker, each):
-                each.end_turn()
+                each.end_time_slice()
         self._protected = [each for each in self._protected if each.is_protected]
 
     def _in_excess(self, holders: list[Sequence], excess: dict[Flow, float]) -> Iterator[Sequence]:
@@ -94,9 +96,9 @@ class MemoryShares:
     def _must_yield(self, holder: Sequence, taker: Sequence) -> bool:
         if self._policy.may_preempt(taker.request.standing, holder.request.standing):
             return True
-        if holder.had_turn and self._policy.is_behind(taker.flow, holder.flow):
+        if holder.used_time_slice and self._policy.is_behind(taker.flow, holder.flow):
             return True
-        # A stream of short jobs, none of which lasts a turn, cannot keep it out for ever.
+        # A stream of short jobs, none of which lasts a time slice, cannot keep it out for ever.
         return self.is_owed(taker, holder)
 
     def _held(self, flow: Flow) -> int:

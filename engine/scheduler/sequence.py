@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ...core.queue_policy import turn_tokens
+from ...core.queue_policy import time_slice_tokens
 from ...schemas.flows import Standing
 from ...schemas.inference.images import Image
 from ...schemas.lanes import Lane
@@ -49,7 +49,7 @@ class Sequence:
         self.prefilled = len(request.prompt) if request.generated else 0
         # The number of the last step that held it.
         self.served_at = 0
-        # It lost its memory before it had its turn.
+        # It lost its memory before it had its time slice.
         self.was_cut_short = False
         self._admitted_at = len(self.token_ids)
         self._protected = False
@@ -65,26 +65,26 @@ class Sequence:
         return len(self.token_ids) - self._admitted_at
 
     @property
-    def had_turn(self) -> bool:
-        return self.generated_since_admission >= turn_tokens(self._admitted_at)
+    def used_time_slice(self) -> bool:
+        return self.generated_since_admission >= time_slice_tokens(self._admitted_at)
 
     @property
     def is_protected(self) -> bool:
-        return self._protected and not self.had_turn
+        return self._protected and not self.used_time_slice
 
     def move(self, standing: Standing) -> None:
         self.request = replace(self.request, standing=standing)
         self.flow, self.is_chat = standing.flow, standing.flow.lane is Lane.INTERACTIVE
 
     def protect(self) -> None:
-        """Keeps other flows from taking its memory, for one turn from now."""
+        """Keeps other flows from taking its memory, for one time slice from now."""
         self._admitted_at, self._protected = len(self.token_ids), True
 
-    def end_turn(self) -> None:
+    def end_time_slice(self) -> None:
         self._protected = False
 
     def note_eviction(self) -> None:
-        self.was_cut_short = not self.had_turn
+        self.was_cut_short = not self.used_time_slice
         self._admitted_at, self._protected = len(self.token_ids), False
 
     @property

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Generic, TypeVar
 
 from ...core.ledger import Ledger
-from ...core.queue_policy import Scheduled
+from ...core.queue_policy import Schedulable
 from ...schemas.flows import Flow, Standing
 from ..interface import EngineCrashed, EngineSettings, Limits, Report, SequenceId
 from .handshake import Upstream
 from .server import Server
 
-_Job = TypeVar("_Job", bound=Scheduled)
+_Job = TypeVar("_Job", bound=Schedulable)
 
 
 class Driver(ABC, Generic[_Job]):

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from ...broker.waiting import wait_for_event
-from ...core.queue_policy import QueuePolicy, Scheduled
+from ...core.queue_policy import QueuePolicy, Schedulable
 from ..interface import EngineSettings, Failure, Pooled, PoolingRequest, Report, SequenceId
 from .dialects import Unsupported
 from .driver import Driver
@@ -25,7 +25,7 @@ _PART_INPUTS = 256
 
 
 @dataclass(eq=False)
-class _Job(Scheduled):
+class _Job(Schedulable):
     request: PoolingRequest
     # The first input that has not been sent, and the first that has not been reported.
     sent: int = 0

@@ -6,7 +6,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ...core.ledger import Ledger
-from ...core.queue_policy import QueuePolicy, Scheduled, fair_shares, next_lines, turn_tokens
+from ...core.queue_policy import (
+    QueuePolicy,
+    Schedulable,
+    fair_shares,
+    next_lines,
+    time_slice_tokens,
+)
 from ...schemas.flows import Flow
 from ...schemas.lanes import Lane
 from ..interface import Limits, Request
@@ -20,7 +26,7 @@ _ROOM_TO_OPEN, _ROOM_TO_RUN = 256, 64
 
 
 @dataclass(slots=True, eq=False)
-class Call(Scheduled):
+class Call(Schedulable):
     """One sequence, which has a request open on the upstream while it holds a slot."""
 
     request: Request
@@ -34,8 +40,8 @@ class Call(Scheduled):
     errors: int = 0
     # Its length when it was last opened.
     opened_at: int = 0
-    # It was opened as a turn, which nobody cuts short.
-    was_given_turn: bool = False
+    # It was opened as a time slice, which nobody cuts short.
+    has_time_slice: bool = False
     # How much of `generated` came before its constraint began to bind.
     preamble_tokens: int = 0
     # Of an answer that follows a thought. They join `generated` only once it is whole.
@@ -54,12 +60,12 @@ class Call(Scheduled):
         return 0 if self.is_cached else self.length
 
     @property
-    def had_turn(self) -> bool:
-        return self.length - self.opened_at >= turn_tokens(self.opened_at)
+    def used_time_slice(self) -> bool:
+        return self.length - self.opened_at >= time_slice_tokens(self.opened_at)
 
     @property
     def is_protected(self) -> bool:
-        return self.was_given_turn and not self.had_turn
+        return self.has_time_slice and not self.used_time_slice
 
     @property
     def keeps_progress(self) -> bool:
@@ -116,7 +122,7 @@ class _Slots:
         return self._swap(call, victim)
 
     def limit_offline(self, most: int) -> None:
-        """Closes offline calls above that number, but none that has a turn or would lose work."""
+        """Closes offline calls above that number, but none in a time slice or with work to lose."""
         spare = [each for each in self.offline if each.keeps_progress and not each.is_protected]
         spare.sort(key=lambda each: (not each.is_prefilling, *_cost_to_close(each)))
         for victim in spare[: max(0, len(self.offline) - most)]:
@@ -177,17 +183,17 @@ class _Slots:
             key=lambda e: (not e.keeps_progress, due[e.flow] - held[e.flow], *_cost_to_close(e)),
             default=None,
         )
-        call.was_given_turn = victim is not None and due[flow] < 1 and not call.is_chat
+        call.has_time_slice = victim is not None and due[flow] < 1 and not call.is_chat
         return victim
 
     def _must_yield(self, holder: Call, taker: Call) -> bool:
         policy = self._policy
         if not taker.is_chat:
-            return policy.is_owed_turn(taker.flow, taker.length)
+            return policy.is_owed_time_slice(taker.flow, taker.length)
         if policy.may_preempt(taker.request.standing, holder.request.standing):
             return True
         is_new = not taker.generated and not holder.is_prefilling
-        return policy.is_behind(taker.flow, holder.flow) and (is_new or holder.had_turn)
+        return policy.is_behind(taker.flow, holder.flow) and (is_new or holder.used_time_slice)
 
     def _victim_by_priority(self, call: Call, rivals: list[Call]) -> Call | None:
         victims = (
@@ -224,7 +230,7 @@ def assign_slots(
 ) -> tuple[list[Call], list[Call]]:
     """The calls to close, and those to open. Lanes in `held_back` open none.
 
-    Above `most_offline`, a call of a lower lane opens only for a turn that its flow is owed.
+    Above `most_offline`, a call of a lower lane opens only for a time slice that its flow is owed.
     With `lends_reserve`, those that can be preempted may use the slots that are kept for chats.
     """
     calls = [each for each in calls if each.is_open or each.flow.lane not in held_back]
@@ -242,7 +248,7 @@ def assign_slots(
         call, offline = line.popleft(), slots.offline
         gives_way = policy.favours_interactive and not call.is_chat
         is_extra = gives_way and most_offline is not None and len(offline) >= most_offline
-        if is_extra and not ahead.is_owed_turn(call.flow, call.length):
+        if is_extra and not ahead.is_owed_time_slice(call.flow, call.length):
             line.clear()
             continue
         has_memory = slots.has_memory_for(call)
@@ -260,7 +266,7 @@ def assign_slots(
             line.clear()
             continue
         slots.free_memory(call)
-        call.was_given_turn |= is_extra
+        call.has_time_slice |= is_extra
         ahead.ledger.charge(call.flow, call.length, 1)
     return slots.closing, slots.opening
 

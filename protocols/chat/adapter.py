@@ -33,7 +33,7 @@ class Chat(Adapter[ChatRequest]):
     def render(self, renderer: Renderer, request: ChatRequest, previous: Source | None) -> Rendered:
         refuse_unsupported(request)
         conversation = conversation_of(request.messages, renderer.takes_images)
-        is_relayed = renderer.caps.relays_chat or (conversation.images and renderer.relays_images)
+        is_relayed = renderer.flags.relays_chat or (conversation.images and renderer.relays_images)
         rendered = (render_messages if is_relayed else render_prompt)(
             renderer, request, conversation
         )

@@ -25,8 +25,8 @@ from .settings import chat_settings
 def prompt_text(
     renderer: Renderer, conversation: Conversation, fields: ToolFields
 ) -> tuple[str, TemplateProfile, list[ImageFile]]:
-    model, caps = renderer.model, renderer.caps
-    profile = model_profile(model, caps.reasoning_parser, caps.tool_call_parser)
+    model, flags = renderer.model, renderer.flags
+    profile = model_profile(model, flags.reasoning_parser, flags.tool_call_parser)
     tools = None if fields.tool_choice == "none" else fields.tools
     vision = model.vision if conversation.images and not renderer.relays_images else None
     text = chat_text(model, conversation.messages, fields, tools, profile, with_images=bool(vision))
@@ -43,7 +43,7 @@ def _image_files(renderer: Renderer, conversation: Conversation) -> list[ImageFi
     for place, part in conversation.images.items():
         url = part.image.get("url")
         image_files.append(
-            load_image(f"{place}.image_url", url, renderer.caps.allowed_media_domains)
+            load_image(f"{place}.image_url", url, renderer.flags.allowed_media_domains)
         )
         check_image_limits(
             "messages", count, sum(len(image_file.data) for image_file in image_files)
@@ -68,7 +68,7 @@ def render_prompt(renderer: Renderer, request: ChatRequest, conversation: Conver
     thoughts = profile.thoughts
     # Where a reply is made of messages, its calls cannot be found without reading those.
     must_read = bool(request.tools and thoughts and thoughts.lead)
-    is_apart = renderer.caps.reasoning_parser != "none" or must_read
+    is_apart = renderer.flags.reasoning_parser != "none" or must_read
     start = reply_start(thoughts if is_apart else None, text, prefill)
     plan = plan_reply(enforcer, profile, start, request, answer)
     settings = dataclasses.replace(

@@ -69,7 +69,7 @@ def render_messages(
     chat |= {"max_tokens": settings.max_tokens.value or settings.default_max_tokens}
     if request.continue_final_message:
         chat.setdefault("add_generation_prompt", False)
-    if renderer.caps.relays_chat:
+    if renderer.flags.relays_chat:
         chat |= {name: None for name in _SAMPLING if getattr(request, name) is None}
     constraint, dropped = _constraint(renderer, request)
     options = ReplyOptions(
@@ -85,7 +85,7 @@ def render_messages(
 def _messages(renderer: Renderer, conversation: Conversation) -> list[Json]:
     """The messages for an upstream, with developer and system messages merged into one."""
     model, messages = renderer.model, []
-    images = iter(_inline_images(conversation.images, renderer.caps.allowed_media_domains))
+    images = iter(_inline_images(conversation.images, renderer.flags.allowed_media_domains))
 
     for given in conversation.messages:
         safe = partial(break_control_tokens, model) if given.role in ("user", "tool") else str

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 from msgspec import structs
 
 from fairlane.api.jobs.catalog import Catalog
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.text.model import load_model
 
 
-def catalog_with(*fingerprints, **caps):
+def catalog_with(*fingerprints, **flags):
     workers = {n: SimpleNamespace(fingerprint=each) for n, each in enumerate(fingerprints)}
-    return Catalog([], SimpleNamespace(workers=lambda _: workers), None, Caps(**caps))
+    return Catalog([], SimpleNamespace(workers=lambda _: workers), None, RenderFlags(**flags))
 
 
 def test_a_gateway_without_weights_names_those_of_the_workers_that_can_answer(tiny_model_files):

@@ -21,7 +21,7 @@ from fairlane.engine.interface import EngineSettings
 from fairlane.engine.models.loader import load_engine
 from fairlane.protocols.chat.request import ChatRequest
 from fairlane.protocols.rendering import Renderer
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.validation import validate
 from fairlane.text.checkpoints.hub import locate
@@ -78,7 +78,7 @@ def messages(*parts):
 
 
 def rendered(folder, *parts, hosts=(), **fields):
-    renderer = Renderer(load_model(folder, "vlm"), 512, Caps(allowed_media_domains=hosts))
+    renderer = Renderer(load_model(folder, "vlm"), 512, RenderFlags(allowed_media_domains=hosts))
     return render(renderer, validate(ChatRequest, {"messages": messages(*parts), **fields}))
 
 

@@ -10,7 +10,7 @@ from fairlane.engine.pooling.loader import load_pool_engine
 from fairlane.protocols.embeddings.embed import EmbeddingRequest
 from fairlane.protocols.embeddings.score import ScoreRequest
 from fairlane.protocols.rendering import Renderer
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.schemas.errors import FatalError
 from fairlane.schemas.flows import Flow, Standing
 from fairlane.schemas.lanes import Lane
@@ -42,7 +42,7 @@ def peer():
 class Served:
     def __init__(self, folder, **settings):
         model = load_model(folder, "model")
-        self.renderer = Renderer(model, model.max_model_len, Caps())
+        self.renderer = Renderer(model, model.max_model_len, RenderFlags())
         self.engine = load_pool_engine(
             EngineSettings(str(folder), pooling=model.pooling, threads=1, **settings)
         )

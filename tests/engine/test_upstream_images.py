@@ -10,7 +10,7 @@ from PIL import Image
 
 from fairlane.protocols.registry import ADAPTERS
 from fairlane.protocols.rendering import Renderer
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.validation import validate
 
@@ -43,11 +43,11 @@ def site():
 @pytest.fixture(params=["upstream", "relays_chat"])
 def sent(request, tiny_model_files):
     def parts_sent(part, hosts=(), path=CHAT):
-        caps = Caps(allowed_media_domains=hosts, **{request.param: True})
+        flags = RenderFlags(allowed_media_domains=hosts, **{request.param: True})
         field = "input" if path == "/v1/responses" else "messages"
         body = {field: [{"role": "user", "content": [part]}]}
         body |= {"max_tokens": 5} if path == "/v1/messages" else {}
-        adapter, renderer = ADAPTERS[path], Renderer.for_workers(tiny_model_files, caps, ())
+        adapter, renderer = ADAPTERS[path], Renderer.for_workers(tiny_model_files, flags, ())
         rendered = adapter.render(renderer, validate(adapter.request_type, body), None)
         return rendered.chat["messages"][-1]["content"]
 

@@ -12,7 +12,7 @@ from fairlane.protocols.generate.adapter import GenerateRequest
 from fairlane.protocols.generate.bodies import generate_bodies
 from fairlane.protocols.rendering import Renderer
 from fairlane.protocols.responses.request import ResponsesRequest
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.protocols.tokenize import TokenizeRequest, tokenize
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.validation import validate
@@ -130,7 +130,7 @@ def test_a_refusal_names_the_field_and_the_cause(renderer, body, field, words):
 def test_logprobs_face_the_operators_cap_and_shrink_an_unstated_limit(renderer):
     everything = parse(CHAT | {"logprobs": True, "top_logprobs": -1})
     assert render(renderer, everything).sampling.max_tokens == 5_000_000 // 49153
-    capped = dataclasses.replace(renderer, caps=Caps(max_logprobs=20))
+    capped = dataclasses.replace(renderer, flags=RenderFlags(max_logprobs=20))
     with pytest.raises(Refusal, match=r"prompt logprobs of 49152, .* max allowed: 20 \(param"):
         render(capped, parse(TEXT | {"prompt_logprobs": -1}))
     assert render(capped, parse(TEXT | {"prompt_logprobs": 0, "stream": True})).needs_ticket

@@ -4,7 +4,7 @@ import pytest
 
 from fairlane.protocols.chat.request import ChatRequest
 from fairlane.protocols.rendering import Renderer
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.protocols.tokenize import TokenizeRequest, tokenize
 from fairlane.schemas.validation import validate
 
@@ -35,7 +35,7 @@ MESSAGES = [
 )
 @pytest.mark.parametrize("parser", ["auto", "qwen3_coder"])
 def test_messages_give_the_same_tokens_as_chat(tiny_model_files, parser, fields):
-    renderer = Renderer(tiny_model_files, 2000, Caps(tool_call_parser=parser))
+    renderer = Renderer(tiny_model_files, 2000, RenderFlags(tool_call_parser=parser))
     body = {"messages": MESSAGES} | fields
     tokens = tokenize(renderer, validate(TokenizeRequest, body))["tokens"]
     assert [tokens] == render(renderer, validate(ChatRequest, body)).prompts

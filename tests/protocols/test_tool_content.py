@@ -9,7 +9,7 @@ from fairlane.protocols.completions.adapter import CompletionRequest
 from fairlane.protocols.messages.request import MessagesRequest
 from fairlane.protocols.rendering import Renderer
 from fairlane.protocols.responses.request import ResponsesRequest
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.validation import validate
 from fairlane.text.constraints.enforcement import SchemaEnforcer
@@ -73,7 +73,7 @@ def renderer(tiny_model_files):
 
 @pytest.fixture
 def relay(renderer):
-    return dataclasses.replace(renderer, caps=Caps(relays_chat=True), relays_images=True)
+    return dataclasses.replace(renderer, flags=RenderFlags(relays_chat=True), relays_images=True)
 
 
 def text_of(renderer, request):

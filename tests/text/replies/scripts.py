@@ -13,7 +13,7 @@ from fairlane.protocols.chat.request import ChatRequest
 from fairlane.protocols.choices import ChunkStream
 from fairlane.protocols.output import Source
 from fairlane.protocols.rendering import Renderer
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.schemas import wire
 from fairlane.schemas.validation import validate
 from fairlane.text.constraints.grammar_compiler import Compiler
@@ -51,7 +51,7 @@ class Vocabulary:
 
     def speaker(self, source, **flags):
         model = dataclasses.replace(self.model, template=template_of(source))
-        return Speaker(Renderer(model, 100_000, Caps(**flags)), self.compiler)
+        return Speaker(Renderer(model, 100_000, RenderFlags(**flags)), self.compiler)
 
 
 @cache

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from fairlane.protocols.chat.request import ChatRequest
 from fairlane.protocols.rendering import Renderer
-from fairlane.protocols.settings import Caps
+from fairlane.protocols.settings import RenderFlags
 from fairlane.schemas.errors import Refusal
 from fairlane.schemas.reply_options import ToolUse
 from fairlane.schemas.validation import validate
@@ -114,7 +114,7 @@ SHOW = "{{ tools | tojson }}{% for m in messages %}{{ m | tojson }}{% endfor %}"
 
 def rendered(model, style="auto", **body):
     request = validate(ChatRequest, {"messages": HI, "tools": TOOLS} | body)
-    return render(Renderer(model, 8192, Caps(tool_call_parser=style)), request)
+    return render(Renderer(model, 8192, RenderFlags(tool_call_parser=style)), request)
 
 
 @pytest.fixture(scope="module")
