@@ -51,7 +51,7 @@ class Admission:
 
     def observe(self, job: JobState, event: wire.Event | None, policy: Policy) -> None:
         lane, limits = job.spec.lane, policy.queue
-        self.scheduled.observe(job, event)
+        self.scheduled.observe(job)
         if isinstance(event, wire.Accepted | wire.Moved):
             self._reservations.pop(job.id, None)
         elif isinstance(event, wire.Started) and job.attempt == 1:

@@ -5,6 +5,8 @@ outstay their TTLs by as much. A job that this process has itself known for long
 overdue whatever any clock says.
 """
 
+from collections.abc import Iterator
+
 from sortedcontainers import SortedList
 
 from ..schemas.jobs import JobState
@@ -22,6 +24,10 @@ class Timetable:
 
     def __len__(self) -> int:
         return len(self._entries)
+
+    def __iter__(self) -> Iterator[float]:
+        """The times, earliest first."""
+        return (at for at, _ in self._order)
 
     def put(self, job: JobState, at: float) -> None:
         self.discard(job.id)

@@ -1,7 +1,7 @@
 """How many workers a model needs. Pure: events and the time arrive as arguments."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,9 +14,10 @@ from ..schemas.jobs import JobState
 from ..schemas.lanes import Lane
 from .backlog import Backlog
 from .folds.progress import Progress
+from .meters import WINDOW_S, Meter
 
-# Recent traffic is averaged over this long, and work that is late is given this long to clear.
-_WINDOW_S = 60.0
+# Work that is late is given this long to clear.
+_CATCH_UP_S = 60.0
 # Workers are meant to be this busy with traffic that does not wait.
 _UTILIZATION = 0.8
 # A worker's speed is averaged over about this many seconds in which it had a backlog, and is not
@@ -55,8 +56,7 @@ class Demand:
         self._output = dict.fromkeys(Lane, 256.0)
         self._row_work = 0.0
         self._waiting: dict[tuple[Lane, int], _Sum] = defaultdict(_Sum)
-        # By the second in which it arrived.
-        self._started: deque[list[float]] = deque(maxlen=int(_WINDOW_S) + 1)
+        self._started = Meter()
         self._done = 0.0
         self._ticked_at: float | None = None
         self._full_work = self._full_worker_s = 0.0
@@ -88,10 +88,8 @@ class Demand:
         """For what is happening now, not for history that is being read again."""
         spec = job.spec
         if isinstance(event, wire.Started) and job.attempt == 1 and not spec.row:
-            if now - job.eligible_at <= _WINDOW_S:
-                if not self._started or abs(now - self._started[-1][0]) >= 1:
-                    self._started.append([now, 0.0])
-                self._started[-1][1] += self._work(spec.lane, _Sum().add(spec))
+            if now - job.eligible_at <= WINDOW_S:
+                self._started.add(now, self._work(spec.lane, _Sum().add(spec)))
         elif isinstance(event, wire.Completed):
             mean = sum(event.positions) / spec.choices
             self._output[spec.lane] += 0.05 * (mean - self._output[spec.lane])
@@ -137,8 +135,8 @@ class Demand:
                 due.append((batch.due_at, (batch.total - batch.fed) * self._row_work))
         due.sort()
         totals = zip(due, accumulate(work for _, work in due), strict=True)
-        to_clear = max((work / max(_WINDOW_S, at - now) for (at, _), work in totals), default=0)
-        recent = sum(work for at, work in self._started if abs(now - at) <= _WINDOW_S) / _WINDOW_S
+        to_clear = max((work / max(_CATCH_UP_S, at - now) for (at, _), work in totals), default=0)
+        recent = self._started.total(now) / WINDOW_S
         if not (due or recent or running):
             return 0
         speed, work = self.worker_speed, (recent / _UTILIZATION + to_clear) / seen

@@ -6,14 +6,14 @@ The clock can step back, so what seems to lie a minute ahead is as stale as what
 import math
 from collections import deque
 
-_WINDOW_S = 60
+WINDOW_S = 60
 
 
 class Meter:
     """A sum over the last minute, kept by the second."""
 
     def __init__(self) -> None:
-        self._seconds: deque[list[float]] = deque(maxlen=_WINDOW_S + 1)
+        self._seconds: deque[list[float]] = deque(maxlen=WINDOW_S + 1)
 
     def add(self, now: float, amount: float) -> None:
         if not self._seconds or abs(now - self._seconds[-1][0]) >= 1:
@@ -29,7 +29,7 @@ class Meter:
         return self.total(now) / max(1.0, now - recent[0][0]) if recent else 0.0
 
     def _recent(self, now: float) -> list[list[float]]:
-        return [second for second in self._seconds if abs(now - second[0]) <= _WINDOW_S]
+        return [second for second in self._seconds if abs(now - second[0]) <= WINDOW_S]
 
 
 class Samples:
@@ -42,5 +42,5 @@ class Samples:
         self._values.append((now, value))
 
     def quantile(self, now: float, fraction: float) -> float | None:
-        recent = sorted(value for at, value in self._values if abs(now - at) <= _WINDOW_S)
+        recent = sorted(value for at, value in self._values if abs(now - at) <= WINDOW_S)
         return recent[math.ceil(fraction * len(recent)) - 1] if recent else None

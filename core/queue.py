@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Collection
 
-from sortedcontainers import SortedList
-
 from ..schemas import wire
 from ..schemas.flows import ShareRules
 from ..schemas.jobs import JobState
@@ -12,7 +10,7 @@ from ..schemas.lanes import Lane
 from ..schemas.policy import Policy
 from .admission import Admission
 from .backlog import Backlog
-from .deadlines import Deadlines, StartTimes
+from .deadlines import Deadlines, StartTimes, Timetable
 from .demand import Demand
 from .partitions.summaries import Elsewhere
 
@@ -27,9 +25,8 @@ class JobQueue:
         # How many unfinished jobs have a client waiting on each replica.
         self.waiters: Counter[str] = Counter()
         # For each lane, with rows of batches: when each waiting job came, and their prompt tokens.
-        self.arrivals = {lane: SortedList() for lane in Lane}
+        self.arrivals = {lane: Timetable() for lane in Lane}
         self.queued_tokens: Counter[Lane] = Counter()
-        self._arrival_of: dict[str, float] = {}
         self.start_times = StartTimes()
         self.deadlines = Deadlines()
 
@@ -65,11 +62,10 @@ class JobQueue:
         if job.owner:
             self.running[job.id] = job
         if before := self.backlog.filed_as(job.id):
-            self.arrivals[before.lane].remove(self._arrival_of.pop(job.id))
+            self.arrivals[before.lane].discard(job.id)
             self.queued_tokens[before.lane] -= spec.prompt_tokens
         if job.is_in_line:
-            self._arrival_of[job.id] = job.waits_since
-            self.arrivals[spec.lane].add(job.waits_since)
+            self.arrivals[spec.lane].put(job, job.waits_since)
             self.queued_tokens[spec.lane] += spec.prompt_tokens
             self.backlog.add(job)
         else:

@@ -8,7 +8,6 @@ refused or shed at a time when its client is not there to hear of it.
 
 from collections import Counter
 
-from ..schemas import wire
 from ..schemas.errors import Refusal, invalid
 from ..schemas.jobs import MAX_KEEP_S, MAX_LIFE_S, JobState, Status
 from ..schemas.policy import Policy
@@ -47,27 +46,27 @@ class ScheduledPlaces:
     """Counts one model's jobs that have a `start_at` and wait, and holds them to their limits."""
 
     def __init__(self) -> None:
-        # Each job's tenant and prompt tokens: of jobs in the fold, and of those being written.
-        self._taken: dict[str, tuple[str, int]] = {}
-        self._reserved: dict[str, tuple[str, int]] = {}
+        # Each job's tenant and prompt tokens.
+        self._places: dict[str, tuple[str, int]] = {}
+        # Those of them that are still being written.
+        self._reserved: set[str] = set()
         self._by_tenant: Counter[str] = Counter()
         self._prompt_tokens = 0
 
     def __len__(self) -> int:
-        return len(self._taken) + len(self._reserved)
+        return len(self._places)
 
-    def observe(self, job: JobState, event: wire.Event | None) -> None:
-        if isinstance(event, wire.Accepted):
-            self.release(job.id)
-        self._drop(self._taken, job.id)
+    def observe(self, job: JobState) -> None:
+        self._drop(job.id)
         if job.spec.start_at and job.status is Status.QUEUED:
-            self._add(self._taken, job.id, job.spec.tenant, job.spec.prompt_tokens)
+            self._add(job.id, job.spec.tenant, job.spec.prompt_tokens)
 
     def reserve(
         self, job_id: str, tenant: str, tokens: int, policy: Policy, elsewhere: Elsewhere
     ) -> None:
-        """Holds a place until `release`, or raises `Refusal`."""
-        self.release(job_id)
+        """Holds a place until `release`, or raises `Refusal`. A repeat has its place already."""
+        if job_id in self._places:
+            return
         mine = self._by_tenant[tenant] + elsewhere.tenant_scheduled[tenant]
         if (cap := policy.max_scheduled(tenant)) is not None and mine >= cap:
             message = f"This tenant has {mine} jobs with a `start_at` waiting, and may have {cap}."
@@ -84,19 +83,20 @@ class ScheduledPlaces:
             raise Refusal(
                 503, "queue_full", message, reason="max_scheduled", retry_after_s=_RETRY_AFTER_S
             )
-        self._add(self._reserved, job_id, tenant, tokens)
+        self._add(job_id, tenant, tokens)
+        self._reserved.add(job_id)
 
     def release(self, job_id: str) -> None:
-        self._drop(self._reserved, job_id)
+        if job_id in self._reserved:
+            self._drop(job_id)
 
-    def _add(
-        self, places: dict[str, tuple[str, int]], job_id: str, tenant: str, tokens: int
-    ) -> None:
-        places[job_id] = (tenant, tokens)
+    def _add(self, job_id: str, tenant: str, tokens: int) -> None:
+        self._places[job_id] = (tenant, tokens)
         self._by_tenant[tenant] += 1
         self._prompt_tokens += tokens
 
-    def _drop(self, places: dict[str, tuple[str, int]], job_id: str) -> None:
-        if place := places.pop(job_id, None):
+    def _drop(self, job_id: str) -> None:
+        if place := self._places.pop(job_id, None):
+            self._reserved.discard(job_id)
             self._by_tenant[place[0]] -= 1
             self._prompt_tokens -= place[1]

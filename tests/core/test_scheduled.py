@@ -44,7 +44,9 @@ class Processes:
         admission = self.queue.admission
         admit = admission.admit_scheduled if start_at else admission.admit
         self.place = admit(job.id, job.spec.lane, tenant, 10, self.policy, at)
-        return self.tell(job, job.spec)
+        self.tell(job, job.spec)
+        admission.release(job.id)
+        return job
 
     def refusal(self, *given, **named):
         with pytest.raises(Refusal) as raised:
@@ -129,6 +131,14 @@ def test_a_tenant_is_held_to_its_limit_until_its_jobs_start():
     both.submit("capped")
     both.apply(job, wire.Started(job.id, 1, "peer"), 7)
     both.submit("a", start_at=DAY)
+
+
+def test_a_place_is_held_while_its_job_is_written():
+    both = Processes(queue={"max_scheduled": 1})
+    both.queue.admission.admit_scheduled("unwritten", Lane.BATCH, "a", 10, both.policy, 0)
+    assert both.refusal(start_at=DAY) == (503, "max_scheduled")
+    both.queue.admission.release("unwritten")
+    both.submit(start_at=DAY)
 
 
 def test_their_prompts_are_limited_too():
