@@ -57,7 +57,7 @@ def complete_document(app: FastAPI) -> None:
 
 
 def _described(example: Example) -> dict[str, Any]:
-    needs = f"Needs {example.needs}." if example.needs else "Works as it is."
+    needs = f"Needs {example.needs}." if example.needs else "Works on the default service."
     return {
         "summary": "Example",
         "description": f"{needs} {example.note}".strip(),

@@ -11,7 +11,7 @@ from fairlane.schemas import wire
 
 from ..in_process import offer, replica
 
-WEBHOOK = {"url": "https://acme.example/hook", "secret": "a-long-secret"}
+WEBHOOK = {"allowed_prefixes": ["http://127.0.0.1/hooks"], "secret": "a-long-secret"}
 TENANTS = {
     "ops": {"keys": ["ops-key"], "admin": True},
     "acme": {"keys": ["acme-key"], "webhook": WEBHOOK, "max_queued": 5},
