@@ -91,11 +91,12 @@ export const GROUPS = [
     limit("requests_per_minute", "Requests a minute", "For each of its keys."),
     limit("tokens_per_minute", "Tokens a minute", "For each of its keys."),
     limit("max_queued", "Waiting jobs", "For each model."),
+    limit("max_scheduled", "Scheduled jobs", "That wait for their start time.", whole, "default"),
     limit("max_running", "Running sequences", "For each model."),
     limit("max_batches", "Batches under way", "For each model.", whole, "default"),
     limit("max_connections", "Open connections", "On each API replica.", whole, "default"),
     limit("max_stored_bytes", "File storage", "Such as 500MB or 20GiB.", withUnit(SIZES), "default"),
-    limit("retention_s", "Ended jobs are kept for", "From 10m to 3d.", withUnit(TIMES), "the queue's"),
+    limit("retention_s", "Ended jobs stay for", "From 10m to 3d.", withUnit(TIMES), "the queue's"),
   ] },
   { title: "Models", isWide: true, settings: [{ name: "models", label: "Models", kind: models }] },
   { title: "Rights", isWide: true, settings: [
