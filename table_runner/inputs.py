@@ -108,8 +108,8 @@ class TableInput(PromptedTable):
         url, is_sampled = str(self.answers.url), bool(self.settings.get("temperature"))
         if not isinstance(prompt, str):
             return RowRequest(url, None, source, model=self.model, problem=prompt)
-        body, fixed = self.answers.request_body(prompt, self.settings)
-        return RowRequest(url, msgspec.json.encode(body | fixed), source, is_sampled, self.model)
+        body = msgspec.json.encode(self.answers.request_body(prompt, self.settings))
+        return RowRequest(url, body, source, is_sampled, self.model)
 
     def shared_fields(self, spec: RunSpec) -> Json:
         """The fields that each body gets as it is sent. `spec` has the model's defaults.

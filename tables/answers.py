@@ -5,7 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from pydantic_core import from_json
@@ -32,12 +32,6 @@ class UnusableReply(Exception):
         self.problem = {"code": code, "message": message}
 
 
-class RequestBody(NamedTuple):
-    body: Json
-    # Sent too, but the first release did not, so format 1 of the progress does not hash it.
-    fixed: Json
-
-
 @dataclass(frozen=True)
 class TextAnswers:
     """Asks for a chat reply to each prompt, and makes columns of its text or its JSON."""
@@ -52,16 +46,13 @@ class TextAnswers:
             return [Column("answer", _kind(self.schema) if self.schema is not None else "string")]
         return [Column(".".join(path), kind) for path, kind in self._fields]
 
-    def request_body(self, prompt: str, settings: Json) -> RequestBody:
+    def request_body(self, prompt: str, settings: Json) -> Json:
         system = [{"role": "system", "content": self.system}] if self.system else []
         body = {"messages": [*system, {"role": "user", "content": prompt}], **settings}
-        fixed: Json = {}
         if self.schema is not None:
-            wanted = {"name": "answer", "schema": self.schema}
+            wanted = {"name": "answer", "schema": self.schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": wanted}
-            strict = wanted | {"strict": True}
-            fixed["response_format"] = {"type": "json_schema", "json_schema": strict}
-        return RequestBody(body, fixed)
+        return body
 
     def cells(self, reply: Json) -> list[Cell]:
         choice = reply["choices"][0]
@@ -102,8 +93,8 @@ class VectorAnswers:
     url = wire.Route.EMBEDDINGS
     columns = (Column("answer", "vector"),)
 
-    def request_body(self, prompt: str, settings: Json) -> RequestBody:
-        return RequestBody({"input": prompt, **settings}, {"encoding_format": "base64"})
+    def request_body(self, prompt: str, settings: Json) -> Json:
+        return {"input": prompt, **settings, "encoding_format": "base64"}
 
     def cells(self, reply: Json) -> list[Cell]:
         vector = np.frombuffer(base64.b64decode(reply["data"][0]["embedding"]), "<f4")

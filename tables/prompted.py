@@ -3,31 +3,54 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from itertools import compress
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal, NamedTuple
 
 from ..schemas.errors import FatalError
 from .answers import TextAnswers, UnusableReply, VectorAnswers
+from .fitting import Fitter, NoRoom, Values
 from .formats import workbooks
-from .formats.delimited import read_delimited, write_delimited
-from .formats.headers import HeaderSearch
-from .formats.json_lines import read_json_lines, write_json_lines
-from .results import Json, Outcomes, Summary, finish_reason_of, problem_of, reply_of
-from .table import EMPTY, Cell, Column, ColumnNames, NumberedRow, Table, cell_of
-from .template import PromptTemplate
+from .reading import is_parquet, read_table, require_pyarrow
+from .results import TOO_LONG, Json, Outcomes, Summary, finish_reason_of, problem_of, reply_of
+from .table import EMPTY, Cell, Column, ColumnNames, Row, Table, cell_of
+from .template import PromptTemplate, find_columns
+from .writing import write_table
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
+# What becomes of a row that does not fit the model's context.
+Long = Literal["fail", "truncate", "split"]
+# A row's prompt, or why it fails without being sent. A row of empty cells has neither.
+Prompt = str | Json | None
+
 # These are added only if some row needs them.
-_NOTE_COLUMNS = ("error", "finish_reason")
+_NOTE_COLUMNS = (
+    Column("truncated", "boolean"),
+    Column("error", "string"),
+    Column("finish_reason", "string"),
+)
+_PIECE_COLUMN = Column("piece", "integer")
+_NO_ROOM_FOR_PIECES = (
+    "Its other cells leave no room for pieces of the longest. Use --long truncate."
+)
+_USE_LONG = "Use --long split or --long truncate."
+
+
+class Answered(NamedTuple):
+    """What a run adds to a table."""
+
+    summary: Summary
+    columns: list[Column]
+    # Each row, with its cells for those columns. It can be read many times.
+    rows: Callable[[], Iterator[tuple[Row, list[Cell]]]]
+    # The input's columns in which some cell has become a piece of itself.
+    split_columns: list[int]
 
 
 @dataclass(slots=True)
 class PromptedTable:
-    """One table on its way through a model. Call `prompts` first, and then `write`."""
+    """One table on its way through a model. Call `prompts`, then perhaps `fit`, then `write`."""
 
     template: PromptTemplate
     source_suffix: str
@@ -37,124 +60,212 @@ class PromptedTable:
     # The rest of each request's body, as far as the user has given it.
     settings: Json
     header_line: int | None = None
+    long: Long = "fail"
+    # The names that `column` will be asked for.
+    keep: Sequence[str] = ()
     # The limit that the requests were sent with.
     max_tokens: int = 0
-    # What the user should know of how the file was read.
-    notes: list[str] = field(default_factory=list)
-    _header: list[str] = field(default_factory=list)
-    _was_delimited: bool = False
+    _table: Table = field(default_factory=lambda: Table([], iter(())))
+    # The place in the header of each column that the prompt names.
+    _columns: dict[str, int] = field(default_factory=dict)
     # Of a Parquet file, whose columns go to a Parquet output as they are. It may change meanwhile.
     _copy: IO[bytes] | None = None
+    _has_cut_cells: bool = False
 
-    def prompts(self, file: IO[bytes]) -> Iterator[tuple[NumberedRow, str | None]]:
-        """Each row as `write` needs it back, and its prompt. A row of empty cells has none."""
-        table = self._read(file)
-        self._header, self._was_delimited = table.header, table.is_delimited
-        self.notes = table.notes
-        columns = self.template.columns(table.header)
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of how the input was read."""
+        limit = f"a workbook's cell holds {workbooks.MAX_CELL_CHARS:,} characters"
+        cut = f"{limit}, so the output will show only the start of a longer one"
+        return self._table.notes + [cut] * self._has_cut_cells
+
+    def prompts(self, source: IO[bytes] | Table) -> Iterator[tuple[Row, Prompt]]:
+        """Each row as the other methods need it back, and its prompt."""
+        if self.target_suffix == ".parquet":
+            require_pyarrow()
+        table = self._table = source if isinstance(source, Table) else self._read(source)
+        self._columns = self.template.columns(table.header)
         width = len(table.header) + len(self.answers.columns) + len(_NOTE_COLUMNS)
         if self.target_suffix == ".xlsx" and width > workbooks.MAX_COLUMNS:
             limit = f"a workbook holds {workbooks.MAX_COLUMNS} columns"
             raise FatalError(f"{limit}, the new ones included; write .csv or .jsonl")
+        needs_cells = not self._copy or self.long != "fail" or self.keep
         for count, (line, cells) in enumerate(table.rows, 1):
             if self.target_suffix == ".xlsx":
-                _require_fit(count, line, cells)
-            values = {name: cells[at].text for name, at in columns.items()}
-            if table.has_platform_line_ends:
-                values = {name: re.sub(r"\r\n?", "\n", text) for name, text in values.items()}
-            prompt = self.template.fill(values) if any(map(str.strip, values.values())) else None
-            yield (line, [] if self._copy else cells), prompt
+                self._check_for_workbook(count, line, cells)
+            row = Row(cells[0].text if table.is_folder else line, cells if needs_cells else [])
+            if self.long == "split":
+                row = row._replace(piece=1)
+            yield row, table.problems.get(line) or self._prompt(self._values(cells))
+
+    def fitter(self, count: Callable[[str], int], context: int) -> Fitter:
+        """What `fit` needs, once `max_tokens` is known. `count` is as `Fitter` takes it."""
+        return Fitter(self.template, count, context - self.answer_room(context))
+
+    def answer_room(self, context: int) -> int:
+        """The tokens to leave for an answer. The default limit gets at most half of the context."""
+        return self.settings.get("max_tokens") or min(self.max_tokens, context // 2)
+
+    def fit(self, row: Row, fitter: Fitter) -> list[tuple[Row, Prompt]]:
+        """What takes the place of a row that is too long. Nothing, if it fits."""
+        values = self._values(row.cells)
+        if fitter.fits(values):
+            return []
+        if self.long == "truncate":
+            cut = fitter.truncate(values)
+            return [(row._replace(is_truncated=cut != values), self.template.fill(cut))]
+        try:
+            name, pieces = fitter.split(values)
+        except NoRoom:
+            return [(row, {"code": TOO_LONG, "message": _NO_ROOM_FOR_PIECES})]
+        at, rows = self._columns[name], []
+        for number, piece in enumerate(pieces, 1):
+            cells = [*row.cells[:at], Cell(piece), *row.cells[at + 1 :]]
+            made = row._replace(cells=cells, piece=number, split_column=at)
+            rows.append((made, self._prompt(values | {name: piece})))
+        return rows
 
     def is_failure(self, result: Json) -> bool:
-        return bool(self._answer(result)[1])
+        return bool(self.answer(result)[1])
 
-    def write(self, path: Path, outcomes: Outcomes) -> Summary:
-        """Writes the rows with their new columns, and counts how they fared."""
-        summary, is_sampled, any_cut = Summary(), bool(self.settings.get("temperature")), False
-        for (line, _), result in outcomes():
-            summary.add(line, result, self._answer(result)[1], is_sampled)
-            any_cut = any_cut or bool(result and finish_reason_of(result) == "length")
-        notes = list(compress(_NOTE_COLUMNS, (summary.failures, any_cut)))
-        names = ColumnNames(self._header)
-        new = (*self.answers.columns, *(Column(name, "string") for name in notes))
-        added = [column._replace(name=names.add(column.name)) for column in new]
-        header = [*self._header, *(column.name for column in added)]
-
-        def rows() -> Iterator[list[Cell]]:
-            for (_, cells), result in outcomes():
-                answer, problem = self._answer(result)
-                about = {
-                    "error": problem and problem["message"],
-                    "finish_reason": result and finish_reason_of(result),
-                }
-                yield [*cells, *answer, *(cell_of(about[name]) for name in notes)]
-
-        if self.target_suffix == ".parquet":
-            from .formats.parquet import write_parquet
-
-            given = [] if self._copy else list(map(Column, self._header))
-            write_parquet(path, given + added, rows, self._copy)
-        elif self.target_suffix == ".xlsx":
-            workbooks.write_workbook(path, header, rows())
-        elif self.target_suffix == ".jsonl":
-            write_json_lines(path, header, rows())
-        else:
-            as_typed = len(self._header) if self._was_delimited else 0
-            separator = "\t" if self.target_suffix == ".tsv" else ","
-            write_delimited(path, separator, header, rows(), as_typed)
-        return summary
-
-    def _read(self, file: IO[bytes]) -> Table:
-        start = file.read(4)
-        file.seek(0)
-        is_parquet = start == b"PAR1" or self.source_suffix == ".parquet"
-        if (is_parquet or self.target_suffix == ".parquet") and not find_spec("pyarrow"):
-            raise FatalError("Parquet needs pyarrow; install it with `pip install pyarrow`")
-        if is_parquet:
-            from .formats.parquet import read_parquet
-
-            if self.target_suffix == ".parquet":
-                self._copy = tempfile.TemporaryFile()  # noqa: SIM115
-                shutil.copyfileobj(file, self._copy)
-            return read_parquet(self._copy or file)
-        search = HeaderSearch(self.template, self.header_line)
-        if start == b"PK\3\4":
-            return workbooks.read_workbook(file, search, self.sheet)
-        if start == b"\xd0\xcf\x11\xe0":
-            raise FatalError("it is an old or password-protected workbook; save it as plain .xlsx")
-        if self.source_suffix in (".jsonl", ".ndjson", ".json"):
-            return read_json_lines(file)
-        return read_delimited(file, search, is_named_tsv=self.source_suffix == ".tsv")
-
-    def _answer(self, result: Json | None) -> tuple[list[Cell], Json | None]:
+    def answer(self, result: Json | None) -> tuple[list[Cell], Json | None]:
+        """The cells that a result adds to its row, and its problem if it has failed."""
         blank = [EMPTY] * len(self.answers.columns)
         if result is None:
             return blank, None
-        if problem := problem_of(result):
+        if problem := problem_of(result) or self._stub_problem(result):
             return blank, self._with_advice(problem, result)
         try:
             cells = self.answers.cells(reply_of(result))
         except UnusableReply as error:
             return blank, self._with_advice(error.problem, result)
-        if self.target_suffix == ".xlsx" and not all(map(_fits_a_workbook, cells)):
+        if self.target_suffix == ".xlsx" and not all(map(workbooks.fits_a_cell, cells)):
             return blank, {"code": "too_long", "message": "The answer is too long for a workbook."}
         return cells, None
 
+    def column(self, name: str) -> Callable[[Row, Json | None], str]:
+        """How to get a row's text in a column of the input or of the answers, by one of `keep`.
+
+        Raises `FatalError` if there is no such column.
+        """
+        given = self._table.header
+        header = given + [column.name for column in self._new_columns(())]
+        (at,) = find_columns([name], header).values()
+        if at < len(given):
+            return lambda row, _: row.cells[at].text
+        return lambda row, result: self._new_cells(row, result, ())[at - len(given)].text
+
+    def answered(self, outcomes: Outcomes) -> Answered:
+        summary, is_sampled = Summary(), bool(self.settings.get("temperature"))
+        any_cut, split_columns = False, set[int]()
+        for row, result in outcomes():
+            summary.add(row.place, result, self.answer(result)[1], is_sampled)
+            summary.truncated += row.is_truncated
+            if row.split_column is not None:
+                split_columns.add(row.split_column)
+                summary.split += row.piece == 1
+                summary.pieces += 1
+            any_cut = any_cut or bool(result and finish_reason_of(result) == "length")
+        notes = list(compress(_NOTE_COLUMNS, (summary.truncated, summary.failures, any_cut)))
+
+        def rows() -> Iterator[tuple[Row, list[Cell]]]:
+            return ((row, self._new_cells(row, result, notes)) for row, result in outcomes())
+
+        return Answered(summary, self._new_columns(notes), rows, sorted(split_columns))
+
+    def write(self, path: Path, outcomes: Outcomes) -> Summary:
+        """Writes the rows with their new columns, and counts how they fared."""
+        summary, added, rows, split_columns = self.answered(outcomes)
+        if self._copy:
+            from .formats.parquet import extend_parquet
+
+            extend_parquet(path, self._copy, added, rows, split_columns)
+            return summary
+        if self.target_suffix == ".xlsx":
+            _require_rows_fit(summary.answered + summary.skipped + summary.failures.total())
+        given = list(map(Column, self._table.header))
+
+        def whole_rows() -> Iterator[list[Cell]]:
+            return ([*row.cells, *new] for row, new in rows())
+
+        # A piece may start like a formula where the whole cell did not.
+        as_typed = set(range(len(given))) - set(split_columns) if self._table.is_delimited else ()
+        write_table(path, self.target_suffix, given + added, whole_rows, as_typed)
+        return summary
+
+    def _read(self, file: IO[bytes]) -> Table:
+        if self.target_suffix == ".parquet" and is_parquet(file, self.source_suffix):
+            self._copy = tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(file, self._copy)
+        how = (self.source_suffix, self.template, self.sheet, self.header_line)
+        return read_table(self._copy or file, *how)
+
+    def _check_for_workbook(self, count: int, line: int, cells: list[Cell]) -> None:
+        _require_rows_fit(count)
+        if all(map(workbooks.fits_a_cell, cells)):
+            return
+        # Whoever gives documents, or --long, expects long texts, and has them whole in the input.
+        if self.long == "fail" and not self._table.is_folder:
+            limit = f"the {workbooks.MAX_CELL_CHARS} characters of a workbook's"
+            raise FatalError(f"a cell on line {line} is above {limit}; write .csv or .jsonl")
+        self._has_cut_cells = True
+
+    def _values(self, cells: list[Cell]) -> Values:
+        values = {name: cells[at].text for name, at in self._columns.items()}
+        if self._table.has_platform_line_ends:
+            return {name: re.sub(r"\r\n?", "\n", text) for name, text in values.items()}
+        return values
+
+    def _prompt(self, values: Values) -> str | None:
+        return self.template.fill(values) if any(map(str.strip, values.values())) else None
+
+    def _new_columns(self, notes: Sequence[Column]) -> list[Column]:
+        """Where names clash, the input's columns keep theirs, and then the schema's fields."""
+        names = ColumnNames(self._table.header)
+
+        def named(columns: Sequence[Column]) -> list[Column]:
+            return [column._replace(name=names.add(column.name)) for column in columns]
+
+        answers = named(self.answers.columns)
+        return [*named([_PIECE_COLUMN] * (self.long == "split")), *answers, *named(notes)]
+
+    def _new_cells(self, row: Row, result: Json | None, notes: Sequence[Column]) -> list[Cell]:
+        answer, problem = self.answer(result)
+        about = {
+            "truncated": row.is_truncated,
+            "error": problem and problem["message"],
+            "finish_reason": result and finish_reason_of(result),
+        }
+        piece = [cell_of(row.piece)] if row.piece else []
+        return [*piece, *answer, *(cell_of(about[column.name]) for column in notes)]
+
+    def _stub_problem(self, result: Json) -> Json | None:
+        """The problem of a text that the context cut off before it had the room that is its due.
+
+        JSON that is cut off does not parse, and so fails anyway.
+        """
+        if (
+            finish_reason_of(result) != "length"
+            or getattr(self.answers, "schema", None) is not None
+        ):
+            return None
+        usage = reply_of(result).get("usage") or {}
+        used = usage.get("completion_tokens", self.max_tokens)
+        if "prompt_tokens" not in usage or used >= self.answer_room(usage["prompt_tokens"] + used):
+            return None
+        return {"code": TOO_LONG, "message": f"The answer was cut off after {used:,} tokens."}
+
     def _with_advice(self, problem: Json, result: Json) -> Json:
-        if finish_reason_of(result) != "length":
-            return problem
-        used = (reply_of(result).get("usage") or {}).get("completion_tokens", self.max_tokens)
-        advice = "Raise --max-tokens." if used >= self.max_tokens else "The context is full."
-        return problem | {"message": f"{problem['message']} {advice}"}
+        use_long = f" {_USE_LONG}" * (self.long == "fail")
+        if finish_reason_of(result) == "length":
+            used = (reply_of(result).get("usage") or {}).get("completion_tokens", self.max_tokens)
+            is_full = used < self.max_tokens
+            advice = f" The context is full.{use_long}" if is_full else " Raise --max-tokens."
+        else:
+            advice = use_long * (problem["code"] in (TOO_LONG, "body_too_large"))
+        return problem | {"message": problem["message"] + advice}
 
 
-def _fits_a_workbook(cell: Cell) -> bool:
-    return len(cell.text) <= workbooks.MAX_CELL_CHARS
-
-
-def _require_fit(count: int, line: int, cells: list[Cell]) -> None:
+def _require_rows_fit(count: int) -> None:
     if count > workbooks.MAX_ROWS:
         raise FatalError(f"a workbook holds {workbooks.MAX_ROWS} rows; write .csv or .jsonl")
-    if not all(map(_fits_a_workbook, cells)):
-        limit = f"the {workbooks.MAX_CELL_CHARS} characters of a workbook's"
-        raise FatalError(f"a cell on line {line} is above {limit}; write .csv or .jsonl")

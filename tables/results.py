@@ -10,6 +10,9 @@ Json = dict[str, Any]
 Outcomes = Callable[[], Iterable[tuple[Any, Json | None]]]
 
 NO_ANSWER = "no_answer"
+TOO_LONG = "context_length_exceeded"
+# The problems of rows that are not sent, and would not be next time.
+_LASTING = (TOO_LONG, "unsupported_file", "unreadable_file", "file_too_large", "no_text")
 _OUT_OF_TOKENS = ("max_tokens", "model_context_window_exceeded")
 
 
@@ -62,6 +65,10 @@ class Summary:
     answered: int = 0
     cut_short: int = 0
     skipped: int = 0
+    # The input's rows that were too long, and the pieces that the split ones became.
+    truncated: int = 0
+    split: int = 0
+    pieces: int = 0
     tokens: int = 0
     # Failed rows that might succeed if they were sent again as they are.
     worth_retrying: int = 0
@@ -69,21 +76,26 @@ class Summary:
     failures: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
 
-    def add(self, line: int, result: Json | None, problem: Json | None, is_sampled: bool) -> None:
+    def add(
+        self, place: int | str, result: Json | None, problem: Json | None, is_sampled: bool
+    ) -> None:
         """Counts a row. If it `is_sampled`, another try may give it another answer."""
         if result is None:
             self.skipped += 1
             return
         self.tokens += (reply_of(result).get("usage") or {}).get("total_tokens", 0)
         if problem:
-            self.fail(line, problem)
+            self.fail(place, problem)
             status = (result["response"] or {}).get("status_code", 200)
             is_passing = bool(result["error"]) or status >= 500 or status in (408, 429)
-            self.worth_retrying += is_passing or (status == 200 and is_sampled)
+            may_differ = is_passing or (status == 200 and is_sampled)
+            self.worth_retrying += may_differ and problem["code"] not in _LASTING
         else:
             self.answered += 1
             self.cut_short += finish_reason_of(result) == "length"
 
-    def fail(self, line: int, problem: Json) -> None:
+    def fail(self, place: int | str, problem: Json) -> None:
+        """Counts a failed row. Its `place` is its line, or its document's path."""
+        where = f"line {place}" if isinstance(place, int) else place
         self.failures[problem["code"]] += 1
-        self.examples.setdefault(problem["code"], f"line {line}: {problem['message']}")
+        self.examples.setdefault(problem["code"], f"{where}: {problem['message']}")

@@ -1,16 +1,22 @@
 """A table as it is read, whatever its format."""
 
+import base64
+import datetime
 import json
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from .template import normalized
 
 # Of a cell in CSV or TSV, and of a line in JSON Lines.
 MAX_LINE_CHARS = 16 * 1024 * 1024
+
+_NOT_TEXT = re.compile(r"[\0-\x08\x0e-\x1f\ufffd]")
 
 
 class Cell(NamedTuple):
@@ -32,6 +38,29 @@ def cell_of(value: Any) -> Cell:
     if value is None or isinstance(value, str):
         return EMPTY if value is None else Cell(value)
     return Cell(json.dumps(value, ensure_ascii=False, default=str), value)
+
+
+def cell_of_typed(value: Any) -> Cell:
+    """The cell for a value of Parquet or of a frame, which have more types than JSON."""
+    match value:
+        case None | str() | int() | float() | list() | dict():
+            return cell_of(value)
+        case bytes():
+            # Hive and Impala store text without marking it as such.
+            text = value.decode(errors="replace")
+            return Cell(base64.b64encode(value).decode() if _NOT_TEXT.search(text) else text)
+        case datetime.datetime():
+            # A workbook has no time zones.
+            return (
+                Cell(str(value)) if value.tzinfo else Cell(str(value), value, "yyyy-mm-dd hh:mm:ss")
+            )
+        case datetime.date():
+            return Cell(str(value), value, "yyyy-mm-dd")
+        case Decimal() if len(value.as_tuple().digits) <= 15:
+            text = f"{value:f}"
+            return Cell(text, value, f"0.{'0' * len(text.partition('.')[2])}".rstrip("."))
+        case _:
+            return Cell(str(value))
 
 
 def _finite(value: Any) -> Any:
@@ -76,6 +105,21 @@ def distinct(header: Sequence[str]) -> list[str]:
 
 # A row, and its line in the file.
 NumberedRow = tuple[int, list[Cell]]
+# The rows to write, which can be read many times.
+Rows = Callable[[], Iterable[list[Cell]]]
+
+
+class Row(NamedTuple):
+    """A row on its way from the input to the output."""
+
+    # Its line in the file, or its document's path.
+    place: int | str
+    cells: list[Cell]
+    # From 1, in a run that splits long rows.
+    piece: int = 0
+    # The column whose cell is only a piece of the input's.
+    split_column: int | None = None
+    is_truncated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,3 +132,9 @@ class Table:
     has_platform_line_ends: bool = False
     # What the user should know of how the file was read.
     notes: list[str] = field(default_factory=list)
+    # The worksheet that it was read from.
+    sheet: str | None = None
+    # Its rows are documents, each with its path in the first cell.
+    is_folder: bool = False
+    # By line, the `code` and `message` of each row so far that could not be read.
+    problems: dict[int, dict[str, str]] = field(default_factory=dict)

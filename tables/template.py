@@ -24,6 +24,22 @@ def listed(header: Sequence[str]) -> str:
     return ", ".join(repr(each.strip()[:40]) for each in header[:30])
 
 
+def find_columns(names: Sequence[str], header: Sequence[str]) -> dict[str, int]:
+    """The index in `header` of the column that each name stands for."""
+    found, places = dict[str, int](), defaultdict[str, list[int]](list)
+    for at, each in enumerate(header):
+        places[normalized(each)].append(at)
+    for name in names:
+        if not (alike := places[normalized(name)]):
+            raise FatalError(f"there is no column {name!r}; the columns are {listed(header)}")
+        exact = [at for at in alike if header[at].strip() == name.strip()]
+        if len(exact or alike) > 1:
+            numbers = " and ".join(str(at + 1) for at in (exact or alike)[:10])
+            raise FatalError(f"{{{name}}} could be columns {numbers}; rename one of them")
+        found[name] = (exact or alike)[0]
+    return found
+
+
 def _split(text: str) -> list[str]:
     """Splits a prompt into text, at the even places, and columns' names, at the odd ones."""
     parts, at = [""], 0
@@ -77,17 +93,7 @@ class PromptTemplate:
                 f"{self._flag} names the column {{{missing[0]}}}, but the columns are "
                 f"{listed(header)}; for a brace that is only text, write {{{{ or }}}}"
             )
-        found, places = dict[str, int](), defaultdict[str, list[int]](list)
-        for at, each in enumerate(header):
-            places[normalized(each)].append(at)
-        for name in self.names:
-            alike = places[normalized(name)]
-            exact = [at for at in alike if header[at].strip() == name.strip()]
-            if len(exact or alike) > 1:
-                numbers = " and ".join(str(at + 1) for at in (exact or alike)[:10])
-                raise FatalError(f"{{{name}}} could be columns {numbers}; rename one of them")
-            found[name] = (exact or alike)[0]
-        return found
+        return find_columns(self.names, header)
 
     def fill(self, values: dict[str, str]) -> str:
         return "".join(values[part] if at % 2 else part for at, part in enumerate(self._parts))

@@ -6,7 +6,7 @@ or a database wrote it. Read the wrong way, two stray quotes merge all the rows 
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -154,13 +154,19 @@ def _could_be_whole_lines(row: str, cells: int, separator: str, size: int) -> bo
 
 
 def write_delimited(
-    path: Path, separator: str, header: list[str], rows: Iterable[list[Cell]], as_typed: int
+    path: Path,
+    separator: str,
+    header: list[str],
+    rows: Iterable[list[Cell]],
+    as_typed: Container[int],
 ) -> None:
-    """Writes CSV or TSV. Past `as_typed` columns, what looks like a formula gets an apostrophe."""
+    """Writes CSV or TSV. What looks like a formula gets an apostrophe, unless `as_typed`."""
 
     def guarded(cells: Iterable[Cell]) -> Iterator[str]:
         for at, cell in enumerate(cells):
-            is_live = at >= as_typed and _FORMULA_START.match(cell.text) and not _is_figure(cell)
+            is_live = (
+                at not in as_typed and _FORMULA_START.match(cell.text) and not _is_figure(cell)
+            )
             yield f"'{cell.text}" if is_live else cell.text
 
     with path.open("w", encoding="utf-8", newline="") as file:

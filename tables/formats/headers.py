@@ -50,7 +50,8 @@ class Header:
 
 @dataclass(frozen=True, slots=True)
 class HeaderSearch:
-    template: PromptTemplate
+    # Without one, the header is the first row that is no title.
+    template: PromptTemplate | None
     # From --header-line.
     line: int | None = None
 
@@ -81,7 +82,7 @@ class HeaderSearch:
             raise FatalError(
                 f"no row starts on line {self.line}" if self.line else "the file is empty"
             )
-        if header.matches == len(self.template.names) and not header.is_given:
+        if self.template and header.matches == len(self.template.names) and not header.is_given:
             _require_no_table_above(header)
 
         def below() -> Iterator[NumberedRow]:
@@ -100,6 +101,8 @@ class HeaderSearch:
         return Table(names, below(), is_delimited, has_platform_line_ends=True, notes=notes)
 
     def _matches(self, cells: list[Cell]) -> int:
+        if self.template is None:
+            return 0
         return len(self.template.names) - len(self.template.missing([c.text for c in cells]))
 
 

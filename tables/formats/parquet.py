@@ -1,10 +1,6 @@
 """Reads and writes Parquet files."""
 
-import base64
-import datetime
-import re
-from collections.abc import Callable, Iterable, Iterator
-from decimal import Decimal
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -13,10 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ...schemas.errors import FatalError, first_line
-from ..table import EMPTY, Cell, Column, NumberedRow, Table, cell_of, distinct
+from ..table import EMPTY, Cell, Column, NumberedRow, Row, Rows, Table, cell_of_typed, distinct
 from .number_formats import general
-
-Rows = Callable[[], Iterable[list[Cell]]]
 
 _ROWS_AT_ONCE = 4096
 _TYPES = {
@@ -26,7 +20,6 @@ _TYPES = {
     "boolean": pa.bool_(),
     "vector": pa.list_(pa.float32()),
 }
-_NOT_TEXT = re.compile(r"[\0-\x08\x0e-\x1f\ufffd]")
 _DOES_NOT_FIT = (pa.ArrowException, OverflowError, TypeError)
 
 
@@ -41,7 +34,7 @@ def read_parquet(file: IO[bytes]) -> Table:
         values = (row for each in batches for row in zip(*map(_values, each.columns), strict=True))
         try:
             for line, row in enumerate(values, 1):
-                yield line, list(map(_cell, row))
+                yield line, list(map(cell_of_typed, row))
         except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
             raise FatalError(f"its values cannot be read ({first_line(error)})") from None
 
@@ -63,45 +56,50 @@ def _values(column: Any) -> list[Any]:
     return column.to_pylist()
 
 
-def _cell(value: Any) -> Cell:
-    match value:
-        case None | str() | int() | float() | list() | dict():
-            return cell_of(value)
-        case bytes():
-            # Hive and Impala store text without marking it as such.
-            text = value.decode(errors="replace")
-            return Cell(base64.b64encode(value).decode() if _NOT_TEXT.search(text) else text)
-        case datetime.datetime():
-            # A workbook has no time zones.
-            return (
-                Cell(str(value)) if value.tzinfo else Cell(str(value), value, "yyyy-mm-dd hh:mm:ss")
-            )
-        case datetime.date():
-            return Cell(str(value), value, "yyyy-mm-dd")
-        case Decimal() if len(value.as_tuple().digits) <= 15:
-            text = f"{value:f}"
-            return Cell(text, value, f"0.{'0' * len(text.partition('.')[2])}".rstrip("."))
-        case _:
-            return Cell(str(value))
-
-
-def write_parquet(
-    path: Path, columns: list[Column], rows: Rows, source: IO[bytes] | None = None
-) -> None:
-    """Writes Parquet. With a `source`, its columns are copied as they are, before the others."""
-    types = _settle_types(columns, rows)
-    original = pq.ParquetFile(source) if source else None
-    own = original.schema_arrow if original else pa.schema([])
-    added = map(pa.field, distinct([each.name for each in columns]), types)
-    schema = pa.schema([*own, *added], own.metadata)
-    pending = iter(rows())
+def write_parquet(path: Path, columns: list[Column], rows: Rows) -> None:
+    schema, pending = pa.schema(_fields(columns, rows)), iter(rows())
     with pq.ParquetWriter(path, schema) as writer:
-        for batch in original.iter_batches(_ROWS_AT_ONCE) if original else iter(lambda: None, 0):
-            if not (chunk := list(islice(pending, len(batch) if batch else _ROWS_AT_ONCE))):
+        while chunk := list(islice(pending, _ROWS_AT_ONCE)):
+            arrays = map(_array, zip(*chunk, strict=True), schema.types)
+            writer.write_batch(pa.record_batch(list(arrays), schema=schema))
+
+
+def extend_parquet(
+    path: Path,
+    source: IO[bytes],
+    columns: list[Column],
+    rows: Callable[[], Iterator[tuple[Row, list[Cell]]]],
+    split_columns: Collection[int],
+) -> None:
+    """Copies the rows of `source` as they are, and adds columns. Split columns become text."""
+    original = pq.ParquetFile(source)
+    own, added = original.schema_arrow, _fields(columns, lambda: (new for _, new in rows()))
+    for at in split_columns:
+        if own.types[at] != pa.large_string():
+            own = own.set(at, own.field(at).with_type(pa.string()))
+    schema, pending = pa.schema([*own, *added], own.metadata), rows()
+    first_line, following = 1, next(pending, None)
+    with pq.ParquetWriter(path, schema) as writer:
+        for batch in original.iter_batches(_ROWS_AT_ONCE):
+            chunk, places = [], []
+            while following and (place := int(following[0].place) - first_line) < len(batch):
+                chunk.append(following)
+                places.append(place)
+                following = next(pending, None)
+            if not chunk:
                 break
-            copied = batch.slice(0, len(chunk)).columns if batch else []
-            arrays = map(_array, zip(*chunk, strict=True), types)
-            writer.write_batch(pa.record_batch([*copied, *arrays], schema=schema))
+            first_line += len(batch)
+            copied = (batch.take(places) if split_columns else batch.slice(0, len(chunk))).columns
+            for at in split_columns:
+                texts = (None if r.cells[at] == EMPTY else r.cells[at].text for r, _ in chunk)
+                copied[at] = pa.array(texts, own.types[at])
+            new = map(_array, zip(*(new for _, new in chunk), strict=True), (f.type for f in added))
+            writer.write_batch(pa.record_batch([*copied, *new], schema=schema))
+
+
+def _fields(columns: list[Column], rows: Rows) -> list[Any]:
+    names = distinct([each.name for each in columns])
+    return list(map(pa.field, names, _settle_types(columns, rows)))
 
 
 def _settle_types(columns: list[Column], rows: Rows) -> list[Any]:

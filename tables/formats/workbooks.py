@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -65,26 +66,39 @@ class _Reader(ExcelReader):
 
 def read_workbook(file: IO[bytes], search: HeaderSearch, sheet: str | None) -> Table:
     """Reads the sheet that is named, or else the one that has the prompt's columns."""
-    # It warns of each feature that it skips, none of which is a cell's value.
-    warnings.filterwarnings("ignore", module="openpyxl")
-    try:
-        reader = _Reader(file, read_only=True, data_only=True)
-        reader.read()
-        values, formulas = reader.wb, openpyxl.load_workbook(file, read_only=True)
-    except Exception as error:  # a damaged archive fails in many ways
-        raise FatalError(f"it is not a workbook that can be read ({first_line(error)})") from None
+    reader, formulas = _open(file)
+    values = reader.wb
     if not values.worksheets:
         raise FatalError("it has no sheet that can be read; save it as plain .xlsx, not as Strict")
     names = [each.title for each in values.worksheets if sheet in (None, each.title)]
     if not names:
         raise FatalError(f"--sheet {sheet}: the sheets are {', '.join(values.sheetnames)}")
     headers = {name: search.best(_rows(values[name], None)) for name in names}
-    fitting = [name for name in names if not search.template.missing(headers[name].names)]
+    template = search.template
+    fitting = [name for name in names if template and not template.missing(headers[name].names)]
     if len(fitting) > 1:
         raise FatalError(f"the sheets {' and '.join(fitting)} have those columns; give --sheet")
     name = max(names, key=lambda each: (headers[each].matches, len(headers[each].names)))
     rows, header = _rows(values[name], formulas[name]), headers[name]
-    return search.table(_unmerged(rows, _merged_ranges(reader, name), header), header)
+    table = search.table(_unmerged(rows, _merged_ranges(reader, name), header), header)
+    return replace(table, sheet=name)
+
+
+def sheet_names(file: IO[bytes]) -> list[str]:
+    """The names of a workbook's worksheets, in order."""
+    return [each.title for each in _open(file)[1].worksheets]
+
+
+def _open(file: IO[bytes]) -> tuple[_Reader, Any]:
+    """A reader of the workbook's values, and the workbook with its formulas."""
+    # It warns of each feature that it skips, none of which is a cell's value.
+    warnings.filterwarnings("ignore", module="openpyxl")
+    try:
+        reader = _Reader(file, read_only=True, data_only=True)
+        reader.read()
+        return reader, openpyxl.load_workbook(file, read_only=True)
+    except Exception as error:  # a damaged archive fails in many ways
+        raise FatalError(f"it is not a workbook that can be read ({first_line(error)})") from None
 
 
 def _unmerged(
@@ -159,7 +173,31 @@ def _cell(cell: Any, epoch: datetime.datetime) -> Cell:
     return Cell(text, value, code if stored == "General" else stored)
 
 
+def fits_a_cell(cell: Cell) -> bool:
+    return _fits(cell.text)
+
+
+def _fits(text: str) -> bool:
+    """Excel counts an emoji twice, and openpyxl each letter of an escape."""
+    if len(text) * len("_x0000_") <= MAX_CELL_CHARS:
+        return True
+    return len(_escaped(text[: MAX_CELL_CHARS + 1]).encode("utf-16-le")) <= 2 * MAX_CELL_CHARS
+
+
+def _escaped(text: str) -> str:
+    return _NEEDS_ESCAPE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+
+
+def _shortened(text: str) -> str:
+    """As much of a text as a cell holds, and a mark that says how long it was."""
+    mark, size = f" [cut from {len(text):,} characters]", MAX_CELL_CHARS - 100
+    while not _fits(text[:size] + mark):
+        size -= size // 16
+    return text[:size] + mark
+
+
 def write_workbook(path: Path, header: list[str], rows: Iterable[list[Cell]]) -> None:
+    """Writes one sheet. A text that is too long for its cell is cut, and says so."""
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Results")
     sheet.freeze_panes = "A2"
@@ -173,7 +211,7 @@ def write_workbook(path: Path, header: list[str], rows: Iterable[list[Cell]]) ->
         if value == "":
             return None
         if isinstance(value, str):
-            typed = WriteOnlyCell(sheet, _NEEDS_ESCAPE.sub(lambda m: f"_x{ord(m[0]):04X}_", value))
+            typed = WriteOnlyCell(sheet, _escaped(value if _fits(value) else _shortened(value)))
             # Otherwise text that begins with = would be a formula.
             typed.data_type = "s"
         else:
