@@ -135,7 +135,7 @@ class UpstreamEngine(Driver[Call]):
         report.restarted.append(name)
 
     def _close(self, call: Call) -> None:
-        call.is_open = call.is_prefilling = call.was_given_turn = False
+        call.is_open = call.is_prefilling = call.has_time_slice = False
         call.held_tokens, call.last_token = 0, None
         task = self._tasks.pop(call, None)
         if task and task is not asyncio.current_task():
