@@ -77,6 +77,8 @@ class Backlog:
         return self._specs.get(job_id)
 
     def set_rules(self, rules: ShareRules) -> None:
+        if rules == self._policy.rules:
+            return
         before, self._policy = self._policy.rules, QueuePolicy.of(Ledger(rules))
         if (before.discipline, before.aging_s) != (rules.discipline, rules.aging_s):
             self._flows = {

@@ -7,7 +7,7 @@ It uses only the standard library, since the engine applies it too.
 
 import heapq
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -101,9 +101,9 @@ class QueuePolicy(ABC):
 
     def lines(self, jobs: Iterable[_Job]) -> list[deque[_Job]]:
         """The jobs sorted into lines, each in its order of service."""
-        lines: dict[Hashable, deque[_Job]] = {}
+        lines: dict[Hashable, deque[_Job]] = defaultdict(deque)
         for job in sorted(jobs, key=self._place_in_line):
-            lines.setdefault(self.line_of(job.request.standing), deque()).append(job)
+            lines[self.line_of(job.request.standing)].append(job)
         return list(lines.values())
 
     def is_behind(self, flow: Flow, other: Flow) -> bool:

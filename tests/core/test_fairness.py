@@ -1,6 +1,7 @@
 """The promises of scheduling, on the real policy code under a virtual clock."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -20,9 +21,9 @@ CHAT, STANDARD, BATCH = (Flow(lane, "a") for lane in Lane)
 def keep_backlogged(simulation, shapes, seconds, rng):
     """Yields each flow's work so far, every 5 s. `shapes` gives a flow's prompt lengths."""
     for _ in range(seconds // 5):
+        waiting = Counter(job.spec.flow for job in simulation.backlog)
         for flow, prompts in shapes.items():
-            waiting = sum(job.spec.flow == flow for job in simulation.backlog)
-            for _ in range(150 * len(simulation.workers) - waiting):
+            for _ in range(150 * len(simulation.workers) - waiting[flow]):
                 simulation.submit(flow, rng.choice(prompts), rng.randint(8, 60))
         simulation.run(5)
         yield {flow: simulation.results[flow].work for flow in shapes}

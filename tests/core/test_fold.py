@@ -1,14 +1,21 @@
-import copy
 import random
 
+import msgspec
 import pytest
 
 from fairlane.core.folds.fold import expiry, fold
 from fairlane.schemas import wire
-from fairlane.schemas.jobs import HORIZON_S, Delta, Status
+from fairlane.schemas.jobs import HORIZON_S, Delta, JobState, Status
 from fairlane.schemas.lanes import lane_of
 
 from ..builders import accepted, queued
+
+DECODER = msgspec.msgpack.Decoder(JobState | None)
+
+
+def copy_of(job):
+    """A deep copy, made as a view saves and loads a job. `copy.deepcopy` is far slower."""
+    return DECODER.decode(msgspec.msgpack.encode(job))
 
 
 def running(**changes):
@@ -130,7 +137,7 @@ def history(rng):
         if job and rng.random() < 0.6:
             worker = rng.choice("uvw")
             if worker not in views or rng.random() < 0.7:
-                views[worker] = copy.deepcopy(job)
+                views[worker] = copy_of(job)
             in_flight += actions(rng, worker, views[worker])
         if views and rng.random() < 0.1:
             seen = rng.choice(list(views.values()))
@@ -170,14 +177,14 @@ def test_any_interleaving_gives_one_outcome_and_one_unbroken_text():
         job, ending, journal, latest = None, None, [], 0.0
         for event, at in history(random.Random(seed)):
             (decoded,), _ = wire.decode_events(wire.encode_events([event]))
-            before, latest = copy.deepcopy(job), max(latest, at)
+            before, latest = copy_of(job), max(latest, at)
             changed = fold(job, decoded, at)
             if changed is None:
                 assert job == before, seed
                 continue
             assert ending is None, seed
             job = changed
-            assert fold(copy.deepcopy(job), event, at) is None, seed
+            assert fold(copy_of(job), event, at) is None, seed
             if isinstance(event, wire.Moved):
                 moved_while.add(job.status)
                 assert (job.spec.lane, job.spec.priority) == (event.lane, event.priority), seed
