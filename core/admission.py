@@ -33,7 +33,7 @@ class Reservation(NamedTuple):
 
 
 class Admission:
-    """Pure. Reservations count as queued, which makes the limits exact on one replica."""
+    """Admits jobs, with no I/O. Reservations count as queued, so one replica's limits are exact."""
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
@@ -66,7 +66,7 @@ class Admission:
     def admit(
         self, job_id: str, lane: Lane, tenant: str, tokens: int, policy: Policy, now: float
     ) -> Reservation:
-        """Raises `Refusal`. The caller must `release` once it has written the job, or has not."""
+        """Reserves a job's place, or raises `Refusal`. Call `release` once the write is over."""
         reservation, takes_pass = self._decide(lane, tenant, tokens, policy, now)
         self._passes[lane] -= takes_pass
         self._reservations[job_id] = reservation
@@ -82,7 +82,7 @@ class Admission:
         return Reservation(lane, tenant, tokens, None)
 
     def admit_move(self, job: JobState, lane: Lane, policy: Policy, now: float) -> Lane:
-        """Like `admit`, as if the job had left the queue and come again. Returns its new lane.
+        """Admits a job to another lane, as if it had left and come again. Returns that lane.
 
         It adds nothing to the queue, so it sheds no job and its tenant's cap does not apply.
         """
@@ -191,7 +191,7 @@ class Admission:
         now: float,
         lane: Lane | None = None,
     ) -> Refusal:
-        """`jobs` is how many must leave the queue, or the lane, before a retry can succeed."""
+        """A refusal whose hint is the time in which `jobs` will leave the queue, or the lane."""
         code = "throttled" if status == 429 else "queue_full"
         wait_s = self.retry_after_s(jobs, now, lane)
         return Refusal(status, code, message, reason=reason, retry_after_s=wait_s)

@@ -62,7 +62,7 @@ class Backlog:
         return job_id in self._jobs
 
     def __iter__(self) -> Iterator[JobState]:
-        """In the order in which they were added."""
+        """The waiting jobs, in the order in which they were added."""
         return iter(self._jobs.values())
 
     def __reversed__(self) -> Iterator[JobState]:
@@ -90,7 +90,7 @@ class Backlog:
             self._depths = None
 
     def add(self, job: JobState) -> None:
-        """Also for a job that is here already and has moved."""
+        """Files a job in its flow's line, or files it anew if it has moved."""
         if self._specs.get(job.id) is job.spec:
             return
         self.discard(job.id)
@@ -149,7 +149,7 @@ class Backlog:
         return place + int(round(ahead, 6))
 
     def _current_depths(self) -> dict[Lane, _Depths]:
-        """Worked out anew only after changes in proportion to the work, so a poll costs little."""
+        """Each lane's depths, recounted only after many changes so that a poll costs little."""
         if self._depths is None or self._changes * 8 > len(self._flows):
             lengths: dict[Lane, dict[Flow, int]] = {lane: {} for lane in Lane}
             for flow, keys in self._flows.items():

@@ -43,7 +43,7 @@ class _Sum:
 
 
 class Demand:
-    """Work a second that is called for, divided by what one worker has been seen to do.
+    """Estimates the workers needed: the work a second that is due, over one worker's speed.
 
     A waiting job is due when half its TTL has gone, which leaves time for workers to start. Work
     that has just arrived and started counts too, or a fleet that keeps up would look unneeded.
@@ -64,18 +64,18 @@ class Demand:
 
     @property
     def worker_speed(self) -> float | None:
-        """Work a second. Unknown until the workers have had a backlog."""
+        """One worker's work a second, which is unknown until the workers have had a backlog."""
         is_known = self._full_worker_s >= _SPEED_AFTER_S and self._full_work > 0
         return self._full_work / self._full_worker_s if is_known else None
 
     @property
     def least_speed(self) -> float | None:
-        """Before there has been a backlog, what a worker did whenever it had anything to do."""
+        """A worker's speed, or before any backlog what it did whenever it had anything to do."""
         is_known = self._busy_worker_s > 0 and self._busy_work > 0
         return self.worker_speed or (self._busy_work / self._busy_worker_s if is_known else None)
 
     def track(self, job: JobState) -> None:
-        """Call for each move or change of status, before the backlog takes it in."""
+        """Counts a job's waiting work. Call it at each change, before the backlog takes that in."""
         waits_as = job.spec if job.is_in_line else None
         for spec, change in ((self._backlog.filed_as(job.id), -1), (waits_as, 1)):
             if spec:
@@ -85,7 +85,7 @@ class Demand:
                     del self._waiting[key]
 
     def observe(self, job: JobState, event: wire.Event | None, now: float) -> None:
-        """For what is happening now, not for history that is being read again."""
+        """Learns the recent traffic from an event. It is not for history that is read again."""
         spec = job.spec
         if isinstance(event, wire.Started) and job.attempt == 1 and not spec.row:
             if now - job.eligible_at <= WINDOW_S:
@@ -102,7 +102,7 @@ class Demand:
             self._done += self.rules.work(tokens.prefilled, tokens.output)
 
     def tick(self, now: float, workers: float, paused: Collection[Lane], running: int = 0) -> None:
-        """For calling about once a second or more. `running` is the number of jobs."""
+        """Measures the workers' speed. Call it every second or so, with the jobs `running`."""
         elapsed_s = 0.0 if self._ticked_at is None else max(0.0, now - self._ticked_at)
         heads = (job for job in self._backlog.heads() if job.spec.lane not in paused)
         kept = math.exp(-elapsed_s / _SPEED_OVER_S)
@@ -124,7 +124,7 @@ class Demand:
         paused: Collection[Lane],
         seen: float = 1.0,
     ) -> int:
-        """`running` is how many workers the running jobs fill. This sees `seen` of all the work."""
+        """The workers needed, if running jobs fill `running` and this sees `seen` of all work."""
         due: list[tuple[float, float]] = [
             (bucket * _BUCKET_S, self._work(lane, each))
             for (lane, bucket), each in self._waiting.items()

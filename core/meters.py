@@ -24,7 +24,7 @@ class Meter:
         return sum(amount for _, amount in self._recent(now))
 
     def rate(self, now: float) -> float:
-        """Per second, since the first `add` of the last minute. Add 0 to mark when work began."""
+        """The sum a second, since the last minute's first `add`. Add 0 to mark when work began."""
         recent = self._recent(now)
         return self.total(now) / max(1.0, now - recent[0][0]) if recent else 0.0
 

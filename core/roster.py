@@ -47,7 +47,7 @@ def _standing(beat: Heartbeat) -> tuple[object, ...]:
 
 
 class Roster:
-    """Time is the stamp on the reader's own latest heartbeat, as read back from the log.
+    """The live processes, as of the reader's own latest heartbeat, read back from the log.
 
     So silence counts only while the reader is connected and caught up: a broker outage, or a pause
     of the reader itself, is not mistaken for everyone else's death.
@@ -67,7 +67,7 @@ class Roster:
         self._summaries: dict[str, dict[int, tuple[Summary, float]]] = {}
 
     def __len__(self) -> int:
-        """With those that have died lately."""
+        """How many processes have been heard, with those that have died lately."""
         return len(self._last)
 
     def hear(self, beat: Heartbeat, at: float) -> None:
@@ -204,7 +204,7 @@ class Roster:
         return [beat for peer, (beat, _) in self._last.items() if not self.is_dead(peer)]
 
     def _forget_the_long_dead(self) -> None:
-        """By anyone's heartbeats, or a process that starts would count those in the log's past."""
+        """Forgets those long silent while any other was heard, as happens in the log's past."""
         since, until = self._unbroken
         self._last = {
             peer: (last, heard_at)

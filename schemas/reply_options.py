@@ -93,7 +93,7 @@ class ReplyOptions(_Options, frozen=True):
 
     @property
     def headers(self) -> dict[str, str]:
-        """`ignored`, as the headers of a reply."""
+        """The reply's headers that name what was ignored."""
         return {
             f"X-Ignored-{kind.replace('_', '-').title()}": ", ".join(names)
             for kind, names in self.ignored.items()

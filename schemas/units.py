@@ -10,7 +10,7 @@ _SIZE = TypeAdapter(ByteSize)
 
 
 def seconds_in(text: str) -> float | None:
-    """Of a time such as "90s" or "1h30m"."""
+    """The seconds in a duration such as "90s" or "1h30m", or None if it is not one."""
     if not re.fullmatch(f"(?:{_PART})+", text.strip()):
         return None
     return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text))

@@ -50,7 +50,7 @@ def describe(error: ValidationError, prefix: str = "") -> tuple[str | None, str]
 
 
 def parse_json(data: bytes) -> Any:
-    """Takes a byte order mark and UTF-16 too, as Windows tools write them."""
+    """Parses a JSON body. It takes a byte order mark and UTF-16, as Windows tools write them."""
     try:
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             data = data.decode("utf-16").encode()

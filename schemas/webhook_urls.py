@@ -25,7 +25,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, url: str) -> Self:
-        """Raises `ValueError`, whose message does not quote the URL."""
+        """Parses a URL, or raises a `ValueError` that does not quote it."""
         if not re.fullmatch(r"[!-~]*", url) or "\\" in url or "#" in url:
             raise ValueError("it must be ASCII, with no spaces, backslashes or `#`")
         try:
@@ -44,7 +44,7 @@ class Target(NamedTuple):
         return cls(parts.scheme, parts.hostname, port or _DEFAULT_PORTS[parts.scheme], path)
 
     def is_under(self, prefix: Self) -> bool:
-        """`/hooks` covers itself and `/hooks/a`, but not `/hooks2`."""
+        """Whether a prefix covers it: `/hooks` covers itself and `/hooks/a`, but not `/hooks2`."""
         if (self.scheme, self.host, self.port) != (prefix.scheme, prefix.host, prefix.port):
             return False
         named = prefix.path if prefix.path[-1] else prefix.path[:-1]
@@ -52,7 +52,7 @@ class Target(NamedTuple):
 
 
 def _refuse_dot_segments(path: str) -> None:
-    """In any spelling that some server would take for `.` or `..`."""
+    """Refuses a path with a segment that some server would take for `.` or `..`."""
     for _ in range(_MAX_ESCAPE_LEVELS):
         try:
             path = unicodedata.normalize("NFKC", unquote(path, errors="strict"))

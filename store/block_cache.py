@@ -9,7 +9,7 @@ _BLOCKS = 16
 
 
 class BlockCache:
-    """Only for files that never change. Thread-safe."""
+    """A thread-safe cache of the blocks of files that never change."""
 
     def __init__(self, files: FileStore) -> None:
         self._files = files

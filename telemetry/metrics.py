@@ -155,7 +155,7 @@ class Metrics:
         return totals + [((s.name, *s.labels.values()), s.value) for s in samples if s.value]
 
     def absorb(self, peers: Mapping[str, Totals]) -> None:
-        """Only growth is added, so that no counter falls when a peer has gone."""
+        """Adds the growth in peers' totals, so that no counter falls when a peer has gone."""
         for peer, totals in peers.items():
             last = self._last_heard[peer] = self._last_heard.pop(peer, {})
             for key, value in totals:
@@ -168,7 +168,7 @@ class Metrics:
     def exposition(
         self, reports: list[ModelReport], replica: ReplicaState, tenant: str | None
     ) -> bytes:
-        """Only of the models in `reports`. With `tenant`, other tenants' usage is left out."""
+        """Prometheus's text for the models in `reports`. With `tenant`, only that one's usage."""
         families = [*self._counters(tenant), *_gauges(reports, replica)]
         for family in (each for h in self._histograms.values() for each in h.collect()):
             for index, sample in enumerate(family.samples):

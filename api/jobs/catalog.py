@@ -46,7 +46,7 @@ class Catalog:
     def resolve(
         self, name: str | None, tenant: Tenant | None, adapter: Adapter[Any] | None = None
     ) -> Model:
-        """A request may leave out the name if only one model suits its route best."""
+        """The model that a request names, or else the only one that suits its route best."""
         offered = self.offered(tenant)
         served = f"Models served: {', '.join(offered) or 'none for this tenant'}."
         if name is None and not (name := self.default(tenant, adapter)):
@@ -62,7 +62,7 @@ class Catalog:
         return model
 
     def names_of(self, model: str, tenant: Tenant) -> tuple[str, ...]:
-        """Raises `Refusal` if the tenant has none for it."""
+        """The names by which a tenant may ask for a model. Raises `Refusal` if there are none."""
         if names := tuple(
             n for n, each in self.offered(tenant).items() if each.served_name == model
         ):

@@ -26,5 +26,5 @@ class Idempotency(NamedTuple):
 
     @staticmethod
     def id_for(prefix: str, namespace: str, key: str) -> str:
-        """The same on every replica, so that the fold lets only one use of a key count."""
+        """The id that a key leads to on every replica, so that the fold lets only one use count."""
         return f"{prefix}_{hashlib.sha256(wire.encode([namespace, key])).hexdigest()[:32]}"

@@ -35,23 +35,23 @@ class Jobs:
         return next(iter(self._in(*located)), None) if located else None
 
     async def lookup(self, job_id: str) -> Found | None:
-        """Among the events that have been read."""
+        """Looks a job up among the events that have been read."""
         return self.found(await self.directory.find(job_id))
 
     async def locate(self, job_id: str) -> Found | None:
-        """Any job that has not been deleted, even one that another replica has just accepted."""
+        """Finds any job that is not deleted, even one that another replica has just accepted."""
         found = await self.lookup(job_id) or self.found(await self.directory.find(job_id, True))
         return None if found is None or found.job.deleted_at else found
 
     async def find(self, reader: Reader | None, job_id: str) -> Found:
-        """None finds any tenant's."""
+        """Finds a job that `reader` may read, or refuses. With None, it finds any tenant's."""
         found = await self.locate(job_id)
         if found is None or (reader and not reader.may_read(found.job)):
             raise Refusal(404, "job_not_found", "There is no such job.")
         return found
 
     async def cursor(self, reader: Reader | None, after: str | None) -> JobState | None:
-        """Without the job's output. It may have ended, and so become unreadable, since its page."""
+        """The job that `after` names, without its output. It need no longer be readable."""
         found = await self.locate(after) if after else None
         if after and (not found or (reader and reader.namespace != found.job.spec.namespace)):
             raise invalid("after", "`after` is not the id of a job.")
@@ -69,7 +69,7 @@ class Jobs:
         after: JobState | None,
         limit: int,
     ) -> list[Found]:
-        """Oldest first."""
+        """A page of the unfinished jobs of all models, oldest first."""
         cursor = age(after) if after else (0.0, "")
         jobs = await self._all(
             lambda model: ListUnfinished(
@@ -79,7 +79,7 @@ class Jobs:
         return sorted(jobs, key=lambda each: age(each.job))[:limit]
 
     async def catch_up(self, found: Found) -> None:
-        """Afterwards the job shows every event that any process had published before this call."""
+        """Brings the job up to every event that any process had published before this call."""
         await self.directory.refresh(found.model.name, found.job)
 
     async def cancel(self, found: Found, why: str = "The job was cancelled on request.") -> None:
@@ -93,7 +93,7 @@ class Jobs:
     async def cancel_all(
         self, models: Collection[str], tenant: str | None, lane: Lane | None
     ) -> Cancellations:
-        """For an admin."""
+        """Cancels the unfinished jobs and batches of a tenant or lane, for an admin."""
         done = Cancellations(jobs=0, batches=0)
         for model in models:
             for answer in await self.directory.ask_all(CancelAll(model, tenant=tenant, lane=lane)):

@@ -93,7 +93,7 @@ class Preparer:
     async def prepare(
         self, submission: Submission, check: Callable[[Model, Lane], None] = lambda *_: None
     ) -> PreparedJob:
-        """`check` may refuse a request that has had to wait for a thread."""
+        """Checks and renders a request. `check` may refuse one that had to wait for a thread."""
         caller, body, job = submission.caller, submission.body, submission.job
         adapter, waits = submission.adapter, submission.client_waits
         model = submission.model or self.catalog.resolve(body.model, caller.settings, adapter)

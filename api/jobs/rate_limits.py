@@ -45,7 +45,7 @@ class RateLimits:
                 raise Refusal(429, "throttled", message, reason=reason, retry_after_s=wait_s)
 
     def charge(self, caller: Caller, tokens: int, job: tuple[str, Address] | None) -> None:
-        """For a request that has passed `check` and been admitted. `job` has the model too."""
+        """Charges a request that has passed `check`. `job` is its model and address, if any."""
         for unit, amount, _ in _limits(caller, tokens):
             bucket = self._buckets[caller.key_hash, unit]
             bucket.spent += amount

@@ -39,7 +39,7 @@ class Reports:
     status: LogStatus
 
     def job(self, found: Found, reasoning_tokens: int | None = None) -> Job:
-        """Without its result. Only a caller that has made that knows `reasoning_tokens`."""
+        """The public job without its result, whose maker alone knows `reasoning_tokens`."""
         job, name, spec = found.job, found.model.name, found.job.spec
         queue = self.queues[name]
         public = Job(

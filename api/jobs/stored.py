@@ -19,7 +19,7 @@ class Stored:
     replies: Replies
 
     async def find(self, namespace: str, job_id: str) -> Source | None:
-        """Whichever key sent it. The protocol must check that the job is one that it stores."""
+        """Finds a tenant's job, whichever key sent it. The protocol checks that it is stored."""
         found = await self.jobs.locate(job_id)
         if found is None or found.job.spec.namespace != namespace:
             return None

@@ -218,7 +218,7 @@ def _end(job: JobState, at: float, status: Status, error: Problem | None = None)
 
 
 def _ends(status: Status, code: str, message: str) -> Callable[[JobState, wire.Event, float], None]:
-    """`message` may name fields of `job` and `event`."""
+    """The effect of an event that ends a job. `message` may name fields of `job` and `event`."""
     return lambda job, event, at: _end(
         job, at, status, Problem(code, message.format(job=job, event=event))
     )

@@ -9,7 +9,7 @@ from ...schemas.policy import Policy
 
 
 def move_event(job: JobState, priority: int, lane: Lane, policy: Policy, now: float) -> wire.Moved:
-    """`lane` is the one that admission gave it, which a quota may have put below `priority`'s.
+    """The event that moves a job to the lane which admission gave it, perhaps below `priority`'s.
 
     A job that had its old lane's TTL gets the new lane's, counted from now. That never brings its
     deadline closer, or hurrying a job could be what makes it expire.

@@ -32,7 +32,7 @@ class Notice(msgspec.Struct, frozen=True, gc=False):
 
 
 def notice_of_result(job: JobState) -> Notice | None:
-    """Its id is not the job's, since the job may owe a webhook too."""
+    """The result record that a job owes. Its id is its own, since a webhook may be owed too."""
     spec = job.spec
     if job.finished_at is None or spec.reply_to is None:
         return None

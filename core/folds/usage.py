@@ -47,7 +47,7 @@ def date_of(day: int) -> date:
 
 
 def days_of_month(now: float) -> range:
-    """From its first day to today."""
+    """The days of the present month, from its first to today."""
     return range(day_at(now) - datetime.fromtimestamp(now, UTC).day + 1, day_at(now) + 1)
 
 
@@ -89,7 +89,7 @@ class UsageByDay:
         return self.days[day].add(account, counts)
 
     def count(self, job: JobState, at: float) -> tuple[tuple[int, Account], Counts]:
-        """For a job that has just ended. One that never started has used no tokens."""
+        """Adds a job that has just ended to its day. One that never started has used no tokens."""
         tokens = (job.prompt_tokens, job.cached_tokens, job.output_tokens) if job.attempt else ()
         day, spec = day_at(at), job.spec
         account = Account(spec.tenant, spec.key or "", spec.lane.value, spec.lora or "")

@@ -12,7 +12,7 @@ _TEXTUAL = re.compile(r"text/.+|application/(.+\+|x-)?(json|jsonl|xml|yaml|toml|
 
 
 def media_type(file: object) -> str:
-    """As the file's data URL gives it, or else its name. Empty if neither does."""
+    """A file's media type, from its data URL or else its name. Empty if neither gives one."""
     data, name = (
         field_of(file, "file_data"),
         field_of(file, "filename") or field_of(file, "file_url"),
@@ -22,7 +22,7 @@ def media_type(file: object) -> str:
 
 
 def attached_text(file: object) -> str | None:
-    """Nothing, unless `file` holds its own data and that is text in UTF-8."""
+    """The text of an attached file, if it holds its own data and that is UTF-8."""
     data, name = field_of(file, "file_data"), field_of(file, "filename") or ""
     if not (isinstance(data, str) and isinstance(name, str)):
         return None

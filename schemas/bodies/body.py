@@ -14,7 +14,7 @@ class Body(BaseModel):
 
 
 def field_of(value: object, name: str) -> Any:
-    """For a discriminator, which is given raw input as well as models."""
+    """A field of a model or of raw input, since a discriminator is given both."""
     if isinstance(value, BaseModel):
         return getattr(value, name, None)
     return value.get(name) if isinstance(value, dict) else None
@@ -60,7 +60,7 @@ ToolMode = Literal["none", "auto", "required"]
 
 
 def check_logprob_counts(data: Any, *fields: str) -> None:
-    """Comes before pydantic's own checks, so that the messages are vLLM's."""
+    """Checks counts of log probabilities before pydantic does, so that the messages are vLLM's."""
     for field in fields if isinstance(data, dict) else ():
         value = data.get(field)
         if value is None:

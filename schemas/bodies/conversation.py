@@ -122,7 +122,7 @@ class ToolCall(Body):
 
 
 def _legacy_call_id(name: str) -> str:
-    """Only its function's name ties a legacy call to its result."""
+    """An id for a legacy function call, which only its name ties to its result."""
     return f"call_{hashlib.sha256(name.encode()).hexdigest()[:24]}"
 
 
@@ -218,7 +218,7 @@ class ToolFields(TemplateFields):
 
     @property
     def allowed_tool_names(self) -> frozenset[str] | None:
-        """If not all of `tools` may be called, those that may. Never empty."""
+        """The tools that may be called, if not all of `tools` may. Never empty."""
         return self._allowed_tool_names
 
 

@@ -36,7 +36,7 @@ class JobError(BaseModel):
 
 
 class Job(BaseModel):
-    """Times are Unix seconds, by the broker's clock."""
+    """A job. Times are Unix seconds, by the broker's clock."""
 
     id: str
     object: Literal["job"] = "job"

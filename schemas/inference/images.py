@@ -17,7 +17,7 @@ class Image:
 
 @dataclass(frozen=True, slots=True)
 class Vision:
-    """As SmolVLM and Idefics 3: an image is cut into square tiles, and then shown once whole."""
+    """How a model sees an image: as square tiles and then whole, like SmolVLM and Idefics 3."""
 
     # Each stands for one vector of a tile.
     token_id: int
@@ -37,5 +37,5 @@ class Vision:
         return (few, many) if width >= height else (many, few)
 
     def tokens(self, width: int, height: int) -> int:
-        """Of `token_id`."""
+        """How many times `token_id` stands in the prompt for the image."""
         return (math.prod(self.grid(width, height)) + 1) * self.tokens_per_tile

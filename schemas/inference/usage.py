@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class ServerUsage:
-    """Of one choice, for which the server built the prompt and parsed the output."""
+    """An upstream's count of one choice, for which it built the prompt and parsed the output."""
 
     prompt_tokens: int
     output_tokens: int

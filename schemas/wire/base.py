@@ -60,7 +60,7 @@ class Fingerprint(Wire, frozen=True):
     loras: tuple[Lora, ...] = ()
 
     def of(self, lora: str | None) -> "Fingerprint":
-        """With only this adapter, or with none."""
+        """The fingerprint with only this adapter, or with none."""
         loras = tuple(each for each in self.loras if each.name == lora)
         return self if loras == self.loras else msgspec.structs.replace(self, loras=loras)
 

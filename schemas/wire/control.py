@@ -8,28 +8,28 @@ from .base import Wire
 
 
 class Pause(Wire, frozen=True):
-    """In `control`, under a key for each lane."""
+    """Whether a lane is paused. It is in `control`, under a key for each lane."""
 
     v: int
     paused: bool
 
 
 class LayoutRecord(Wire, frozen=True):
-    """In `control`, under `partitions.<count>`. The highest count is in force."""
+    """A count of partitions, in `control` under `partitions.<count>`. The highest is in force."""
 
     v: int
     count: int
 
 
 class Format(Wire, frozen=True):
-    """In `control`: the newest version that the log holds, and the release that brought it."""
+    """The newest version that the log holds, and the release that brought it. In `control`."""
 
     v: int
     release: str = ""
 
 
 class PolicyRecord(Wire, frozen=True):
-    """In `control`, under `policy.<revision>.<random>`."""
+    """A revision of the policy, in `control` under `policy.<revision>.<random>`."""
 
     v: int
     policy: dict[str, Any]
@@ -45,7 +45,7 @@ class PolicyRecord(Wire, frozen=True):
 
 
 class KeyRecord(Wire, frozen=True):
-    """In `control`, under `key.<id>`. It is written once."""
+    """A named key, in `control` under `key.<id>`. It is written once."""
 
     v: int
     id: str
@@ -59,7 +59,7 @@ class KeyRecord(Wire, frozen=True):
 
 
 class Action(Wire, frozen=True):
-    """In `control`, under `audit.<id>`: what an admin did. An edit of the file has no tenant."""
+    """What an admin did, in `control` under `audit.<id>`. An edit of the file has no tenant."""
 
     v: int
     at: float

@@ -134,7 +134,7 @@ class Accepted(BaseEvent, frozen=True, tag="accepted"):
 
     @property
     def number(self) -> int:
-        """No other job of its partition has the same. It is far shorter than the id."""
+        """A number that is unique in the job's partition, and far shorter than its id."""
         return self.ticket_offset * 4 + LANE_ORDER[self.ticket_lane]
 
     @property
@@ -151,7 +151,7 @@ class Accepted(BaseEvent, frozen=True, tag="accepted"):
 
     @property
     def prefill_tokens(self) -> int:
-        """Without the prefix cache, each choice computes its prompt for itself."""
+        """The prompt tokens to compute without the prefix cache, where each choice does its own."""
         return self.prompt_tokens * self.n
 
 
@@ -223,7 +223,7 @@ class Cancelled(BaseEvent, frozen=True, tag="cancelled"):
 
 
 class Moved(BaseEvent, frozen=True, tag="moved"):
-    """These take the place of the same fields of `accepted`."""
+    """Moves a job. Its fields take the place of the same fields of `accepted`."""
 
     id: str = msgspec.field(name="job")
     # From 1 for each job, so that a late or repeated move cannot undo a later one.
@@ -257,7 +257,7 @@ class Notified(BaseEvent, frozen=True, tag="notified"):
 
 
 class Resized(BaseEvent, frozen=True, tag="resized"):
-    """From here on, an Idempotency-Key that was hashed over fewer partitions is void here."""
+    """Voids, in its partition, any later Idempotency-Key that was hashed over fewer partitions."""
 
     partitions: int
 

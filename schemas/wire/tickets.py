@@ -21,7 +21,7 @@ class Preamble(Wire, frozen=True):
 
 
 class PoolingSettings(Wire, frozen=True):
-    """For a job that embeds or scores. The fields are those of the engine's `PoolingRequest`."""
+    """The settings of a job that embeds or scores, as in the engine's `PoolingRequest`."""
 
     dimensions: int | None = None
     use_activation: bool | None = None
@@ -57,13 +57,13 @@ class Ticket(Wire, frozen=True):
 
     @property
     def prompt_lengths(self) -> tuple[int, ...]:
-        """As `accepted` gives them. Thousands of inputs must not make that event large."""
+        """The prompts' lengths for `accepted`. Inputs are summed, to keep that event small."""
         lengths = tuple(map(len, self.prompts))
         return (sum(lengths),) if self.pool else lengths
 
 
 class TicketHeader(Wire, frozen=True):
-    """With `file`, this stands in the lane's topic for a ticket that is in the file store."""
+    """The start of a ticket. With `file`, it stands for a ticket that is in the file store."""
 
     v: int
     id: str
