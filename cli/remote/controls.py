@@ -45,6 +45,8 @@ def _print_queue(queue: dict[str, Any]) -> None:
                 for name, lane in model["lanes"].items()
             ],
         )
+        if model["scheduled"]:
+            say(f"Jobs with a start_at that have yet to start: {model['scheduled']}")
         print_table(
             f"Workers: {len(model['workers'])} up, {model['workers_needed']} needed",
             ["Worker", "State", "Jobs", "Slots", "KV cache"],

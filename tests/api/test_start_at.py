@@ -27,11 +27,12 @@ def test_a_job_waits_through_crashes_and_then_starts_with_no_replica_up(embedded
     report = api.queue()
     assert (report["scheduled"], report["workers_needed"]) == (1, 0)
     assert {(e["depth"], e["oldest_wait_s"]) for e in report["lanes"].values()} == {(0, 0)}
-    for command, shown in ((["list"], "starts 2"), (["show", job["id"]], "Its start_at is")):
-        assert (
-            shown
-            in CliRunner().invoke(fairlane, ["jobs", *command, "--url", api.server.url]).output
-        )
+    for command, shown in (
+        (["jobs", "list"], "starts 2"),
+        (["jobs", "show", job["id"]], "Its start_at is"),
+        (["status"], "yet to start: 1"),
+    ):
+        assert shown in CliRunner().invoke(fairlane, [*command, "--url", api.server.url]).output
     with Client(api.server.url) as client:
         when = datetime.fromtimestamp(start_at + DAY, UTC)
         later = client.submit({"prompt": "Hi"}, "/v1/completions", start_at=when).info()
