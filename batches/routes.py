@@ -125,9 +125,9 @@ def add_batch_routes(
 
 def add_admin_batch_routes(app: FastAPI, admins: Admins, batches: Batches) -> None:
     def public(found: FoundBatch) -> Json:
-        """Errors may quote the tenant's file."""
-        shown = {"tenant": found.batch.spec.tenant, "errors": None, "metadata": None}
-        return batches.describe(found) | shown
+        """Leaves out the tenant's own words. Errors may quote its file."""
+        hidden = dict.fromkeys(("errors", "metadata", "input_filename"))
+        return batches.describe(found) | hidden | {"tenant": found.batch.spec.tenant}
 
     @app.get("/admin/batches", tags=["Operating"])
     async def list_all_batches(
