@@ -30,6 +30,11 @@ _COMPLETION = Example(_PROMPT, note=_ANY_MODEL)
 _RESPONSE = Example({"input": _QUESTION, "max_output_tokens": 16}, note=_WITH_TEMPLATE)
 _JOB = Example({"url": "/v1/completions", "body": _PROMPT}, note=_ANY_MODEL)
 _RERANK = Example({"query": _QUESTION, "documents": _DOCUMENTS}, _RANKER)
+_REPORT = Example(
+    {"file_id": "TABLE_ID", "prompt": "Summarise: {text}", "max_tokens": 16},
+    "the id of a table with a column `text`, from `POST /v1/files` with the purpose `table`",
+    _ANY_MODEL,
+)
 
 EXAMPLES = {
     "POST /v1/chat/completions": _CHAT,
@@ -61,6 +66,9 @@ EXAMPLES = {
     "PATCH /v1/batches/{batch_id}": Example(
         {"finish_by": None}, "the id of a batch that has not ended"
     ),
+    "POST /v1/reports": _REPORT,
+    "POST /v1/reports/estimate": _REPORT,
+    "POST /v1/reports/trial": _REPORT,
     "PUT /admin/policy": Example(
         {"etag": etag_of(Policy().shown()), "queue": {"capacity": Policy().queue.capacity}},
         note="This `etag` is the default policy's, so a service with any other answers 412 and "

@@ -48,7 +48,7 @@ async def new_batch(
     now: float,
 ) -> tuple[str, wire.BatchCreated]:
     """The name of the batch's model, and its event, for `Batches.create`. Raises `Refusal`."""
-    window, window_s = _window(request, now)
+    window, window_s = window_of(request, now)
     adapter, offered = ADAPTERS[request.endpoint], catalog.offered(caller.settings)
 
     def sample() -> _Sample:
@@ -111,7 +111,7 @@ def check_deadline(finish_by: float, start_at: float | None, expires_at: float) 
         raise invalid("finish_by", message)
 
 
-def _window(times: BatchTimes, now: float) -> tuple[str, float]:
+def window_of(times: BatchTimes, now: float) -> tuple[str, float]:
     """The completion window, as text and in seconds, once the times are known to fit it."""
     starts_at = max(now, times.start_at or now)
     window, window_s = times.completion_window, times.window_s

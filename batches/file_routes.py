@@ -1,4 +1,4 @@
-"""The Files API, which holds the input and the results of batches."""
+"""The Files API, which holds the input and the results of batches, and tables for reports."""
 
 import itertools
 import time
@@ -18,6 +18,7 @@ from ..api.store_errors import in_store, require_store
 from ..schemas.batches import MAX_FILE_BYTES, MAX_FILE_LIFE_S, MAX_ROWS, MIN_FILE_LIFE_S
 from ..schemas.bodies.replies import page_of
 from ..schemas.errors import Refusal, invalid
+from ..schemas.policy import Caller
 from ..store.files import FileStore, chunks_of
 from ..store.text_files import UnreadableText, lines_of
 from ..store.uploads import Upload, Uploads, file_id
@@ -27,17 +28,21 @@ _FORM_BYTES = 64 * 1024
 _TOO_LARGE = f"The file is above the limit of {MAX_FILE_BYTES} bytes (200 MB)."
 _ADVICE = "Split it, or let `fairlane run` do so."
 
+_PURPOSES = ["batch", "table"]
+_NAME_CHARS = 255
+
 _FORM: dict[str, Any] = {
     "type": "object",
     "required": ["file", "purpose"],
     "properties": {
         "file": {"type": "string", "format": "binary"},
-        "purpose": {"type": "string", "enum": ["batch"]},
+        "purpose": {"type": "string", "enum": _PURPOSES},
         "expires_after[anchor]": {"type": "string", "enum": ["created_at"]},
         "expires_after[seconds]": {
             "type": "integer",
             "minimum": MIN_FILE_LIFE_S,
             "maximum": MAX_FILE_LIFE_S,
+            "example": MAX_FILE_LIFE_S,
         },
     },
 }
@@ -52,6 +57,14 @@ async def find_file(files: FileStore, namespace: str, id: str, param: str | None
     if upload := await in_store(lambda: Uploads(files).get(namespace, id)):
         return upload
     raise Refusal(404, "file_not_found", "There is no such file.", param=param)
+
+
+async def require_room(files: FileStore, caller: Caller, size: int, param: str | None) -> None:
+    """Refuses unless the tenant may store this many more bytes."""
+    room = caller.settings.max_stored_bytes
+    if await in_store(lambda: Uploads(files).stored_bytes(caller.namespace)) + size > room:
+        message = f"This tenant's files may take {room} bytes in all. Delete some."
+        raise Refusal(413, "storage_full", message, param=param)
 
 
 def download(chunks: Iterator[bytes] | AsyncGenerator[bytes], size: int | None = None) -> Response:
@@ -72,7 +85,7 @@ def add_file_routes(app: FastAPI, auth: Auth, files: FileStore, threads: Request
 
     @app.post("/v1/files", openapi_extra={"requestBody": body}, tags=tags)
     async def upload_file(request: Request) -> Response:
-        """Store a file of requests for a batch."""
+        """Store a file of requests for a batch, or a table for reports."""
         caller = auth.caller(request)
         require_store(files)
         form = await _form(request)
@@ -82,17 +95,17 @@ def add_file_routes(app: FastAPI, auth: Auth, files: FileStore, threads: Request
             file, life_s = form.get("file"), _life_s(form)
             if not isinstance(file, UploadFile):
                 raise invalid("file", "`file` is required, as a file.")
-            if form.get("purpose") != "batch":
-                raise invalid("purpose", "`purpose` must be `batch`; nothing else uses files.")
+            if (purpose := form.get("purpose")) not in _PURPOSES:
+                message = "`purpose` must be `batch` or `table`; nothing else uses files."
+                raise invalid("purpose", message)
             if (size := file.size or 0) > MAX_FILE_BYTES:
                 raise _too_large(_TOO_LARGE)
-            room = caller.settings.max_stored_bytes
-            if await in_store(lambda: uploads.stored_bytes(caller.namespace)) + size > room:
-                message = f"This tenant's files may take {room} bytes in all. Delete some."
-                raise Refusal(413, "storage_full", message, param="file")
-            if await threads.run(caller.tenant, size, lambda: _has_too_many_lines(file.file)):
+            await require_room(files, caller, size, "file")
+            if purpose == "batch" and await threads.run(
+                caller.tenant, size, lambda: _has_too_many_lines(file.file)
+            ):
                 raise _too_large(f"The file has more than the limit of {MAX_ROWS} requests.")
-            named = ((file.filename or "input.jsonl")[:255], "batch", life_s)
+            named = (_shortened(file.filename or "input.jsonl"), str(purpose), life_s)
             content = (caller.namespace, file_id(time.time()), chunks_of(file.file))
             return json_response(await in_store(lambda: uploads.put(*content, *named)))
         finally:
@@ -106,15 +119,17 @@ def add_file_routes(app: FastAPI, auth: Auth, files: FileStore, threads: Request
         limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
-        namespace = auth.namespace(request)
+        """The caller's files, with the bytes that all of them take and may take."""
+        caller = auth.caller(request)
 
-        def read() -> list[Upload]:
-            found = uploads.after(namespace, after, order == "desc")
+        def read() -> tuple[list[Upload], int]:
+            found = uploads.after(caller.namespace, after, order == "desc")
             wanted = (each for each in found if purpose in (None, each.purpose))
-            return list(itertools.islice(wanted, limit + 1))
+            return list(itertools.islice(wanted, limit + 1)), uploads.stored_bytes(caller.namespace)
 
-        page = await in_store(read)
-        return json_response(page_of(page, [each.id for each in page], limit))
+        page, stored = await in_store(read)
+        room = {"stored_bytes": stored, "max_stored_bytes": caller.settings.max_stored_bytes}
+        return json_response(page_of(page, [each.id for each in page], limit) | room)
 
     @app.get("/v1/files/{file_id}", tags=tags)
     async def get_file(request: Request, file_id: str) -> Response:
@@ -167,6 +182,11 @@ def _life_s(form: FormData) -> int:
         message = f"`expires_after` needs the anchor `created_at`, and {span}."
         raise invalid("expires_after", message)
     return int(str(seconds))
+
+
+def _shortened(name: str) -> str:
+    """A long name loses its middle, since its end says which format the file has."""
+    return name if len(name) <= _NAME_CHARS else name[: _NAME_CHARS - 16] + name[-16:]
 
 
 def _has_too_many_lines(file: IO[bytes]) -> bool:

@@ -1,4 +1,7 @@
-"""The files of the Files API, in a folder for each tenant's namespace. Every method blocks."""
+"""The files of the Files API, in a folder for each tenant's namespace. Every method blocks.
+
+A file may have attachments, which no route lists. They take its tenant's room, and go when it does.
+"""
 
 import hashlib
 import itertools
@@ -6,6 +9,7 @@ import logging
 import re
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -68,6 +72,11 @@ class Uploads:
         """The name of a file's content in the file store."""
         return f"{_folder(namespace)}/{id}"
 
+    @staticmethod
+    def attachment(namespace: str, id: str, kind: str) -> str:
+        """The name of one of a file's attachments in the file store."""
+        return f"{_folder(namespace)}/{id}.{kind}"
+
     def chunks(self, namespace: str, id: str) -> Iterator[bytes]:
         """A file's content. Raises `Damaged` if it is not as long as it was."""
         upload = self._record(name := self.content(namespace, id))
@@ -91,16 +100,23 @@ class Uploads:
         return self._files.folder_bytes(_folder(namespace))
 
     def delete(self, namespace: str, id: str) -> None:
-        self._delete(self.content(namespace, id))
+        folder = _folder(namespace)
+        self._delete(folder, id, self._names_by_id(folder).get(id, ()))
 
     def delete_expired(self, now: float) -> None:
-        for folder in self._files.names(_FOLDER):
-            for name in self._files.names(f"{_FOLDER}/{folder}"):
-                path = f"{_FOLDER}/{folder}/{name}"
-                if _ID.match(name) and not name.endswith(".json"):
-                    upload, made_at = self._record(path), _made_at(name)
-                    if (upload.expires_at if upload else made_at + _ORPHAN_S) < now:
-                        self._delete(path)
+        for folder in (f"{_FOLDER}/{each}" for each in self._files.names(_FOLDER)):
+            for id, names in self._names_by_id(folder).items():
+                upload = self._record(f"{folder}/{id}")
+                if (upload.expires_at if upload else _made_at(id) + _ORPHAN_S) < now:
+                    self._delete(folder, id, names)
+
+    def _names_by_id(self, folder: str) -> dict[str, list[str]]:
+        """What the store has of each file: its content, its record and its attachments."""
+        names = defaultdict[str, list[str]](list)
+        for name in self._files.names(folder):
+            if id := _ID.match(name):
+                names[id[0]].append(name)
+        return names
 
     def _record(self, content: str) -> Upload | None:
         with suppress(FileNotFoundError):
@@ -121,9 +137,10 @@ class Uploads:
             self._files.write(f"{content}.json", [msgspec.json.encode(upload)])
         return upload
 
-    def _delete(self, content: str) -> None:
-        self._files.delete(f"{content}.json")
-        self._files.delete(content)
+    def _delete(self, folder: str, id: str, names: Iterable[str]) -> None:
+        """The record goes first, so that nobody finds a file that is half gone."""
+        for name in dict.fromkeys([f"{id}.json", *names]):
+            self._files.delete(f"{folder}/{name}")
 
 
 def _folder(namespace: str) -> str:

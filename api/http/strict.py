@@ -16,7 +16,7 @@ from fastapi.params import Query
 from ...schemas.errors import invalid
 from .direct import DirectRoute
 
-_OWN = re.compile(r"/admin/|/v1/(jobs|batches|files|queue|usage)\b")
+_OWN = re.compile(r"/admin/|/v1/(jobs|batches|files|queue|reports|usage)\b")
 # Clients send `{}` or `null` for no body.
 _EMPTY_BODY_BYTES = 4
 _NO_QUERY = QueryParams()

@@ -53,6 +53,12 @@ from ...api.webhooks import WebhookSender
 from ...batches.feeder import Feeder
 from ...batches.file_routes import add_file_routes
 from ...batches.registry import Batches
+from ...batches.reports.answers import Answers
+from ...batches.reports.registry import ReportRegistry
+from ...batches.reports.routes import add_table_routes
+from ...batches.reports.stored import ReportFiles
+from ...batches.reports.trials import Trials
+from ...batches.reports.workspaces import Workspaces
 from ...batches.routes import add_admin_batch_routes, add_batch_routes
 from ...batches.rows import BatchRows
 from ...broker.backends.kafka_access import KafkaAccess
@@ -257,6 +263,7 @@ class Replica:
         add_token_routes(app, auth, bodies, catalog, self._threads)
         add_file_routes(app, auth, files, self._threads)
         add_batch_routes(app, auth, bodies, batches, catalog, self._rows, files)
+        add_table_routes(app, auth, bodies, self._report_registry(batches))
         add_probe_routes(app, auth, log.events.status, log.views.values())
         totals = peers and peers.totals
         add_report_routes(app, auth, catalog, reports, self._metrics, self._state, totals)
@@ -274,6 +281,20 @@ class Replica:
         add_usage_routes(app, auth, self.usage, self._budgets, log.events, control)
         add_dashboard_routes(app)
         complete_document(app)
+
+    def _report_registry(self, batches: Batches) -> ReportRegistry:
+        stored, workspaces = ReportFiles(self._files), Workspaces()
+        trials = Trials(
+            stored=stored,
+            workspaces=workspaces,
+            catalog=self._catalog,
+            bodies=self._bodies,
+            preparer=self._preparer,
+            intake=self._intake,
+            replies=self._replies,
+        )
+        answers = Answers(stored, batches, self._rows, workspaces)
+        return ReportRegistry(stored, workspaces, batches, trials, answers)
 
     def _state(self) -> ReplicaState:
         status = self._log.events.status

@@ -67,6 +67,7 @@ def test_each_example_works_once_it_has_what_it_needs(site):
         "{tenant_id}": site.post("/admin/tenants", json=tenant).json()["id"],
         "{batch_id}": site.start_batch(1, ENDLESS).id,
         "FILE_ID": file.id,
+        "TABLE_ID": site.openai.files.create(file=("in.csv", b"text\nHi"), purpose="table").id,
         "TENANT": "acme",
     }
 

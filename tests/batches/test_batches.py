@@ -60,7 +60,7 @@ def test_an_upload_that_cannot_be_used_is_refused_at_once(api):
 
     assert refusal(purpose="fine-tune") == (
         400,
-        "`purpose` must be `batch`; nothing else uses files.",
+        "`purpose` must be `batch` or `table`; nothing else uses files.",
     )
     assert "limit of 50000 requests" in refusal(b"{}\n" * 50_001)[1]
     assert refusal(**{"expires_after[seconds]": "5"})[0] == 400
