@@ -69,6 +69,7 @@ class Worker:
             limits.max_model_len,
             limits.is_upstream,
             refuses_images=limits.refuses_images,
+            precision="upstream" if limits.is_upstream else limits.precision,
         )
         self._events = events
         self._status = events.status

@@ -35,7 +35,8 @@ class _Scheduler(Scheduler):
 class QuickCore:
     def __init__(self, settings: EngineSettings) -> None:
         context = settings.max_model_len or 32_768
-        limits = Limits(settings.max_num_seqs or 64, 4096, context, 2**20, "the quick engine")
+        slots, precision = settings.max_num_seqs or 64, settings.precision(settings.dtype)
+        limits = Limits(slots, 4096, context, 2**20, "the quick engine", precision=precision)
         self.scheduler: Scheduler = _Scheduler(limits, settings)
         self.interrupt = ctypes.c_int()
 

@@ -54,6 +54,12 @@ class EngineSettings:
     vision: Vision | None = None
     loras: tuple[LoraFiles, ...] = ()
 
+    def precision(self, dtype: str) -> str:
+        """The number formats that decide a model's answers, given the one that it computes in."""
+        weights = [] if self.quantization == "none" else [f"{self.quantization} weights"]
+        cache = [] if self.kv_cache_dtype == "auto" else [f"{self.kv_cache_dtype} cache"]
+        return ", ".join([dtype, *weights, *cache])
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
@@ -72,6 +78,8 @@ class Limits:
     refuses_images: bool = False
     # The memory of the built-in engine's cache. It asks for the same when it restarts.
     kv_cache_bytes: int | None = None
+    # The built-in engine's `EngineSettings.precision`.
+    precision: str = ""
 
 
 @dataclass(frozen=True, slots=True)

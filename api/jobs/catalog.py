@@ -11,7 +11,7 @@ from ...protocols.settings import RenderFlags
 from ...schemas.errors import Refusal, invalid
 from ...schemas.policy import Tenant
 from ...schemas.wire import FINGERPRINT_PARTS
-from ...text.model import Model
+from ...text.model import Model, digest
 from ...text.prompts.conversation import model_profile
 
 _KINDS = {
@@ -86,14 +86,24 @@ class Catalog:
         return context_for(model, self._roster.workers(model.name).values())
 
     def fingerprint(self, model: Model) -> dict[str, str | None]:
-        """The digests of the files that would answer a request, with None for an unknown one.
+        """What would decide a request's answer, part by part, with None for an unknown part.
 
-        Workers add what this replica lacks, such as the weights. Where they differ, all are named.
+        Most parts are digests of files. Workers add what this replica lacks, such as the weights
+        and their precision. Where they differ, all are named.
         """
-        ours, workers = model.fingerprint.of(model.lora), self._roster.workers(model.name).values()
-        theirs = (each.fingerprint.of(model.lora) for each in workers)
-        able = [ours, *(e for e in theirs if not (e.lacks(model.lora) or ours.mismatch(e)))]
+        ours = model.fingerprint.of(model.lora)
+        workers = [
+            (theirs, each.precision)
+            for each in self._roster.workers(model.name).values()
+            if not (theirs := each.fingerprint.of(model.lora)).lacks(model.lora)
+            and not ours.mismatch(theirs)
+        ]
+        able = [ours, *(theirs for theirs, _ in workers)]
         found = {part: {getattr(each, part) for each in able} for part in FINGERPRINT_PARTS}
+        found["precision"] = {precision for _, precision in workers}
+        parsers = (self._flags.reasoning_parser, self._flags.tool_call_parser)
+        defaults = (sorted(model.defaults.items()), model.eos_token_ids, parsers)
+        found["defaults"] = {digest([repr(defaults).encode()])}
         if model.lora:
             found["adapter"] = {each.loras[0].digest for each in able}
         return {part: "+".join(sorted(each - {"", None})) or None for part, each in found.items()}

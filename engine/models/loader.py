@@ -64,10 +64,12 @@ def build_engine(model: Any, settings: EngineSettings, as_cuda: bool = False) ->
         problem = f"cannot set up a KV cache of {kv_bytes} bytes ({first_line(error)})"
         raise FatalError(f"{problem}; lower {flag}") from error
 
+    dtype = str(model.dtype).removeprefix("torch.")
     limits = replace(
         limits,
         kv_cache_bytes=kv_bytes,
-        description=f"{model.device}, {str(model.dtype).removeprefix('torch.')}, {runner.name}",
+        description=f"{model.device}, {dtype}, {runner.name}",
+        precision=settings.precision(dtype),
     )
     guides = Guides(settings.model_folder, config.vocab_size)
     trim_heap()

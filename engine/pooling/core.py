@@ -32,7 +32,9 @@ class PoolingModel(Protocol):
         ...
 
 
-def pool_limits(settings: EngineSettings, longest: int, on_cpu: bool, description: str) -> Limits:
+def pool_limits(
+    settings: EngineSettings, longest: int, on_cpu: bool, description: str, dtype: str = "float32"
+) -> Limits:
     """`kv_tokens` bounds the work that a worker claims ahead, so that its peers get some too."""
     return Limits(
         max_num_seqs=settings.max_num_seqs or (128 if on_cpu else 1024),
@@ -40,6 +42,7 @@ def pool_limits(settings: EngineSettings, longest: int, on_cpu: bool, descriptio
         max_model_len=longest,
         kv_tokens=max(2**17 if on_cpu else 2**21, 2 * longest),
         description=description,
+        precision=settings.precision(dtype),
     )
 
 

@@ -72,7 +72,7 @@ def build_pool_engine(model: Any, settings: EngineSettings) -> PoolingCore:
         dtype += " with TF32 products"
     description = f"{device}, {dtype}, {(fast or padded).name}"
     return PoolingCore(
-        pool_limits(settings, longest, device.type == "cpu", description),
+        pool_limits(settings, longest, device.type == "cpu", description, dtype),
         TorchPoolModel(forward, pooling, device, vocabulary, token_types(model)),
     )
 

@@ -21,6 +21,8 @@ class Capacity(Wire, frozen=True):
     wrong_store: bool = False
     # Its upstream has said that the model takes only text.
     refuses_images: bool = False
+    # Such as "bfloat16, int4 weights". It changes answers, but not which jobs a worker may take.
+    precision: str = ""
 
 
 class Load(Wire, frozen=True):

@@ -80,6 +80,24 @@ def test_the_progress_of_315dde0_is_used_for_the_model_that_its_replies_name(api
     assert "3 rows reused" in run(tmp_path, *words_for(api, "tiny"))[1]
 
 
+def test_answers_are_not_reused_across_precisions_or_generation_defaults(tmp_path, tiny):
+    (tmp_path / "in.csv").write_text("text\na\n")
+    settings = [[], ["--quantization", "int8"], ["--override-generation-config", '{"top_k": 3}']]
+    with Deployment(tmp_path / "services", tiny) as deployment:
+        starting = [
+            deployment.start("serve", "--data-dir", f"data{n}", "--dtype", "float32", *flags)
+            for n, flags in enumerate(settings)
+        ]
+        apis = list(map(deployment.connect, starting))
+        cards = [each.get("/v1/models").json()["data"][0]["fingerprint"] for each in apis]
+        said = [run(tmp_path, *words_for(each, "tiny"), "--max-tokens", 2) for each in apis[:2]]
+    assert [(code, "reused" in text) for code, text in said] == [(0, False)] * 2
+    assert [{part for part in each if each[part] != cards[0][part]} for each in cards[1:]] == [
+        {"precision"},
+        {"defaults"},
+    ]
+
+
 def model(root="m", weights="w", service="here", thinks=False, **adapter):
     fingerprint = {"config": "c", "weights": weights, **adapter}
     return ServedModel(root, "generate", fingerprint, thinks, service=service)
