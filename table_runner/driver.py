@@ -18,6 +18,8 @@ from .service import ENDINGS, Service, delete_files, downloaded, result_files, u
 _QUICKEST_POLL_S, _SLOWEST_POLL_S = 0.1, 3.0
 # The tenant has as many batches, or as many bytes of files, as it may.
 _NO_ROOM = ("throttled", "storage_full")
+# Nobody is awake to start a nightly run again, so it sits out an outage of this length.
+_SCHEDULED_PATIENCE_S = 3600.0
 _MODEL_CHANGED = "the service's model changed during the run, and a report must not mix two"
 
 
@@ -64,7 +66,7 @@ class Driver:
                 is_held_back, has_room = not self._send(batches), False
             under_way: dict[PendingBatch, Json] = {}
             for pending in batches.copy():
-                if (batch := self._call(pending)) and batch["status"] not in ENDINGS:
+                if (batch := self._poll(pending)) and batch["status"] not in ENDINGS:
                     under_way[pending] = batch
                     continue
                 batches.remove(pending)
@@ -151,6 +153,17 @@ class Driver:
             self.round.progress.update(pending._replace(finish_by=finish_by))
         return True
 
+    def _poll(self, pending: PendingBatch) -> Json | None:
+        is_scheduled = self.schedule.start_at or self.schedule.finish_by
+        gives_up_at = time.monotonic() + (_SCHEDULED_PATIENCE_S if is_scheduled else 0)
+        while True:
+            try:
+                return self._call(pending)
+            except ServiceError as error:
+                if (error.status or 500) < 500 or time.monotonic() >= gives_up_at:
+                    raise
+            time.sleep(_QUICKEST_POLL_S)
+
     def _call(
         self, pending: PendingBatch, method: str = "GET", action: str = "", **body: Any
     ) -> Json | None:
@@ -180,8 +193,8 @@ class Driver:
             counts = batch["request_counts"]
             if ended := counts["completed"] + counts["failed"]:
                 done += self.round.left(pending)[1] * ended // counts["total"]
-        verdicts = {batch.get("on_track") for batch in under_way.values()}
-        ends = [batch.get("expected_end_at") for batch in under_way.values()]
+        verdicts = {batch["on_track"] for batch in under_way.values()}
+        ends = [batch["expected_end_at"] for batch in under_way.values()]
         is_known = bool(under_way) and not is_held_back
         return Status(
             round=self.round.number,

@@ -144,6 +144,7 @@ def input_of(spec: RunSpec, source: Path) -> Input:
         header_line=spec.header_line,
         answers=answers,
         settings=settings,
+        keep=[spec.group_by] if spec.group_by else [],
         model=spec.model,
     )
 

@@ -83,6 +83,8 @@ class Round:
         self._targets: dict[tuple[str, str | None], int] = {}
         # The rows that have a request, and those that have nothing to ask.
         self.total = self.skipped = 0
+        # Before any is sent: the rows that have an answer, and those that share another's request.
+        self.reused = self.repeated = 0
         # The fields that every body gets when it is sent.
         self.shared_fields: Json = {}
         # Of the results that this process has stored.

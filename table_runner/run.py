@@ -3,6 +3,7 @@
 with Run(spec, source, folder, url=url) as run:
     run.answer(service, show)
     summary = run.write(path)
+    run.reduce(service, show, other_path)  # if the spec has a reduce
     run.finish()
 """
 
@@ -11,7 +12,7 @@ import shutil
 import sqlite3
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,20 +23,25 @@ from msgspec.structs import replace
 
 from ..schemas import wire
 from ..schemas.errors import FatalError, ServiceError
-from ..tables.results import Json, Summary
+from ..tables.results import Json, Summary, problem_of
 from . import neighbours, old_progress
 from .driver import Driver, Show
 from .estimate import Estimate, ask_estimate, estimate
 from .inputs import TableInput, digest, input_of, read_requests
 from .models import ServedModels, model_for, served_models
 from .progress import Progress, state_of
+from .reduce import Reduction
 from .rounds import Round
 from .schedule import LastRun, Schedule
 from .service import Service
-from .spec import RunSpec
+from .spec import RunSpec, SpecError
+from .tokens import ContextWindow
 
 _NAMES_THE_PROMPT = re.compile("`(messages|input)`")
 _ANY_TIME = Schedule()
+# Of the time left before a deadline: what the rows may take if a reduce follows, and what a round
+# of it may take if another follows. Each round has a fraction of the last one's work.
+_ROWS_SHARE, _ROUND_SHARE = 0.75, 0.6
 
 
 class Run:
@@ -62,14 +68,14 @@ class Run:
     ) -> None:
         self.spec, self.folder = spec, folder
         self.table = input_of(spec, source)
-        # The rows that already had an answer, and those that share another row's request.
-        self.reused = self.repeated = 0
         self._source, self._url, self._old_salt = source, url, old_salt
-        self._is_fresh, self._is_dry = fresh, dry
+        self.is_fresh, self._is_dry = fresh, dry
         # A trial leaves the full run's state, answers and batches as they are.
         self._state_name = "trial" if spec.limit else "run"
         self._state = LastRun()
         self._drivers: list[Driver] = []
+        self._served: ServedModels = {}
+        self._reduction: Reduction | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -81,6 +87,8 @@ class Run:
             stack.callback(self._remove_if_empty)
             requests = read_requests(self.table, self._source, self.spec.limit)
             self.rows = Round(self._progress, 0, requests)
+            if self.spec.group_by and isinstance(self.table, TableInput):
+                _check_column(self.table, self.spec.group_by)
             self._stack = stack.pop_all()
         return self
 
@@ -108,9 +116,8 @@ class Run:
         return bool(self._progress.pending_batches())
 
     @property
-    def tokens(self) -> int:
-        """The tokens of the results that were fetched, which leaves out reused answers."""
-        return sum(each.round.tokens for each in self._drivers)
+    def reduce_rounds(self) -> list[Round]:
+        return [each.round for each in self._drivers[1:]]
 
     @property
     def schedule(self) -> Schedule:
@@ -128,10 +135,8 @@ class Run:
         if old_progress.is_present(self._progress.db):
             old_progress.collect(service, self._progress)
         self._prepare(service)
-        models = partial(served_models, service, self._url)
-        driver = Driver(service, self.rows, models, self.table.is_failure, self.schedule)
-        self._drivers.append(driver)
-        driver.run(show, is_trial=bool(self.spec.limit))
+        share = _ROWS_SHARE if self._reduction else 1
+        self._drive(service, show, self.rows, self.table.is_failure, share)
 
     def outcomes(self) -> Iterator[tuple[Any, Json | None]]:
         """Each row's source and result, as the table's `write` takes them."""
@@ -142,6 +147,22 @@ class Run:
         summary = self.table.write(draft := self.scratch / "output", self.outcomes)
         shutil.move(draft, path.resolve())
         return summary
+
+    def reduce(self, service: Service, show: Show, path: Path) -> Reduction:
+        """Combines the answers that `answer` got, and writes them in the format of `path`."""
+        reduction = self._reduction
+        assert reduction and isinstance(self.table, TableInput)
+        reduction.collect(self.table, self.outcomes())
+        while not reduction.is_done:
+            round = Round(self._progress, len(self._drivers), reduction.plan())
+            round.shared_fields = {"model": self.spec.model} if self.spec.model else {}
+            self._reuse(round)
+            share = 1 if reduction.is_last_round else _ROUND_SHARE
+            self._drive(service, show, round, lambda result: bool(problem_of(result)), share)
+            reduction.take(round.outcomes())
+        reduction.write(draft := self.scratch / "output", path.suffix.lower())
+        shutil.move(draft, path.resolve())
+        return reduction
 
     def finish(self) -> None:
         """Ends the run. Unless it is a trial, this drops every answer that it did not use."""
@@ -155,18 +176,21 @@ class Run:
                 db.execute(f"DELETE FROM answers WHERE id IN ({unused})")
             if old_progress.is_present(progress.db):
                 old_progress.drop(progress)
-        progress.set_state(self._state_name, replace(self._state, is_finished=True))
+        has_failures = bool(progress.one("SELECT EXISTS (SELECT 1 FROM answers WHERE NOT ok)"))
+        ended = replace(self._state, is_finished=True, has_failures=has_failures)
+        progress.set_state(self._state_name, ended)
 
     def _begin(self, schedule: Schedule) -> None:
         """Notes that a run is under way, and takes up what an interrupted one had decided."""
+        schedule.check(time.time())
         progress = self._progress
         last = msgspec.convert(state_of(progress.db, self._state_name) or {}, LastRun)
         fresh_after = None if last.is_finished else last.fresh_after
-        if self._is_fresh and fresh_after is None:
+        if self.is_fresh and fresh_after is None:
             fresh_after = progress.last_answer_id
             for pending in () if self.spec.limit else progress.pending_batches():
                 progress.update(pending._replace(model=None))
-        self._is_fresh = fresh_after is not None
+        self.is_fresh = fresh_after is not None
         self._state = LastRun(
             schedule=schedule.continuing(last, self.rows.digest, time.time()),
             rows_digest=self.rows.digest,
@@ -176,24 +200,45 @@ class Run:
 
     def _prepare(self, service: Service) -> None:
         """Learns which model would run, and so which of the kept answers count."""
-        served = served_models(service, self._url)
+        self._served = served_models(service, self._url)
         if isinstance(self.table, TableInput):
-            model = model_for(served, self.table.answers.url, [self.spec.model])
+            model = model_for(self._served, self.table.answers.url, [self.spec.model])
             spec = self.spec.for_model(model.thinks if model else False)
             self.rows.shared_fields = self.table.shared_fields(spec)
             if self.rows.total:
                 _check_request(service, *self.rows.first())
+            if self.spec.reduce:
+                if model is None:
+                    raise FatalError("the service has no model that generates text")
+                window = ContextWindow(service, self.spec.model, model.max_model_len)
+                self._reduction = Reduction(self.spec, window, model.thinks)
         self._progress.set_state(self._state_name, self._state)
         if not (self.spec.limit and state_of(self._progress.db, "run")):
             self._progress.set_state("recipe", self._recipe())
-        self._reuse(self.rows, served)
-        requests, rows = self.rows.left()
-        self.reused, self.repeated = self.rows.total - rows, rows - requests
+        self._reuse(self.rows)
 
-    def _reuse(self, round: Round, served: ServedModels) -> None:
-        round.assign(served, self._state.fresh_after or 0)
-        if self._is_fresh or not round.left()[0]:
-            return
+    def _drive(
+        self,
+        service: Service,
+        show: Show,
+        round: Round,
+        is_failure: Callable[[Json], bool],
+        share: float,
+    ) -> None:
+        schedule = self.schedule.with_share(share, time.time())
+        models = partial(served_models, service, self._url)
+        self._drivers.append(driver := Driver(service, round, models, is_failure, schedule))
+        driver.run(show, is_trial=bool(self.spec.limit))
+
+    def _reuse(self, round: Round) -> None:
+        """Finds the answers that the round already has, here or in another folder."""
+        round.assign(self._served, self._state.fresh_after or 0)
+        if round.left()[0] and not self.is_fresh:
+            self._borrow(round)
+        requests, rows = round.left()
+        round.reused, round.repeated = round.total - rows, rows - requests
+
+    def _borrow(self, round: Round) -> None:
         beside = neighbours.folders_beside(self.folder)
         own = [(self.folder, True)] if self._is_dry else []
         # Running one prompt into several files is a way to draw several samples. So another
@@ -214,6 +259,13 @@ class Run:
     def _remove_if_empty(self) -> None:
         if not (self._is_dry or self.has_progress):
             shutil.rmtree(self.folder)
+
+
+def _check_column(table: TableInput, name: str) -> None:
+    try:
+        table.column(name)
+    except FatalError as error:
+        raise SpecError("group_by", f"cannot be used: {error}") from None
 
 
 def _check_request(service: Service, url: str, body: bytes) -> None:

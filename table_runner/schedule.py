@@ -3,7 +3,10 @@
 import msgspec
 from msgspec.structs import replace
 
-# Without a deadline, a stopped run is still "tonight's" for this long after its start.
+from ..schemas.jobs import MAX_LIFE_S
+from .spec import SpecError
+
+# A run is still "tonight's" until its deadline, and for at least this long after its start.
 _NIGHT_S = 12 * 3600
 
 
@@ -14,6 +17,14 @@ class Schedule(msgspec.Struct, frozen=True):
     finish_by: float | None = None
     # The times as the user gave them, if they depend on when that was, as "02:00" does.
     as_typed: str | None = None
+
+    def check(self, now: float) -> None:
+        """Refuses now what the service would, though perhaps only for a reduce's last round."""
+        for name, at in (("start_at", self.start_at), ("finish_by", self.finish_by)):
+            if at and at > now + MAX_LIFE_S:
+                raise SpecError(name, f"must be within {MAX_LIFE_S / 3600:.0f} hours")
+        if self.start_at and self.finish_by and self.finish_by <= self.start_at:
+            raise SpecError("finish_by", "must be after --start-at")
 
     def times(self, now: float) -> tuple[float | None, float | None]:
         """The `start_at` and `finish_by` for a batch that is made now."""
@@ -35,10 +46,13 @@ class Schedule(msgspec.Struct, frozen=True):
         before = last.schedule
         if self.as_typed is None or self.as_typed != before.as_typed:
             return self
+        is_same_input, is_due = rows_digest == last.rows_digest, now < (before.finish_by or 0)
+        is_same_night = is_due or now < (before.start_at or 0) + _NIGHT_S
         if last.is_finished:
-            return before if now < (before.finish_by or 0) else self
-        night_ends = before.finish_by or (before.start_at or 0) + _NIGHT_S
-        return before if now < night_ends or rows_digest == last.rows_digest else self
+            repeats = is_due or (last.has_failures and is_same_input and is_same_night)
+        else:
+            repeats = is_same_input or is_same_night
+        return before if repeats else self
 
 
 class LastRun(msgspec.Struct, frozen=True):
@@ -49,3 +63,4 @@ class LastRun(msgspec.Struct, frozen=True):
     # If it was told to reuse nothing: the id of the last answer from before it began.
     fresh_after: int | None = None
     is_finished: bool = True
+    has_failures: bool = False

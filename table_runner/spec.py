@@ -6,16 +6,20 @@ import msgspec
 from msgspec.structs import replace
 
 from ..schemas.errors import FatalError
-from ..tables.template import PromptTemplate
+from ..tables.template import PromptTemplate, normalized
 
 DEFAULT_MAX_TOKENS = 512
 # For a model that may think first, since its thought counts against the limit.
 DEFAULT_THINKING_TOKENS = 16_384
 OUTPUT_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
+# A reduce can also be written as a document.
+TEXT_FORMATS = (".md", ".txt")
+# What stands for the rows' answers in a reduce prompt.
+ANSWERS = "answers"
 
-_FOR_TEXT_ANSWERS = ("system", "schema", "max_tokens", "temperature")
+_FOR_TEXT_ANSWERS = ("system", "schema", "max_tokens", "temperature", "reduce")
 _FOR_TABLES = (*_FOR_TEXT_ANSWERS, "sheet", "header_line", "embed")
-_COUNTS = ("max_tokens", "header_line", "limit")
+_COUNTS = ("max_tokens", "header_line", "limit", "reduce_max_tokens")
 
 
 class SpecError(FatalError):
@@ -49,6 +53,10 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     # Only this many rows are read, as a trial.
     limit: int | None = None
     output_format: str = ".jsonl"
+    # The prompt that combines the rows' answers, and the column that sorts them into groups.
+    reduce: str | None = None
+    group_by: str | None = None
+    reduce_max_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if not self.embed:
@@ -57,6 +65,10 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             self._refuse(_FOR_TABLES, "goes with --prompt")
         elif self.embed:
             self._refuse(_FOR_TEXT_ANSWERS, "does not go with --embed")
+        if self.reduce is None:
+            self._refuse(("group_by", "reduce_max_tokens"), "goes with --reduce")
+        else:
+            self.reduce_template()
         for name in _COUNTS:
             if (count := getattr(self, name)) is not None and (type(count) is not int or count < 1):
                 raise SpecError(name, "must be a whole number, at least 1")
@@ -74,6 +86,24 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def template(self) -> PromptTemplate:
         assert self.prompt is not None
         return PromptTemplate(self.prompt, self.prompt_is_file)
+
+    def reduce_template(self) -> PromptTemplate:
+        """The reduce prompt, which has `{answers}` and may name the `group_by` column."""
+        try:
+            template = PromptTemplate(self.reduce or "")
+        except FatalError:
+            template = None
+        if template is None or ANSWERS not in map(normalized, template.names):
+            raise SpecError("reduce", "needs {answers}, which stands for the rows' answers")
+        if self.group_by is not None and normalized(self.group_by) in ("", ANSWERS):
+            raise SpecError("group_by", "needs the name of a column, which is not `answers`")
+        if unknown := template.missing([ANSWERS, self.group_by or ""]):
+            raise SpecError(
+                "reduce",
+                f"names {{{unknown[0]}}}, but can name only {{answers}} and the column of "
+                "--group-by; for a brace that is only text, write {{ or }}",
+            )
+        return template
 
     def for_model(self, thinks: bool | None) -> Self:
         """With the default `max_tokens`, which depends on `thinks` as `/v1/models` gives it."""

@@ -13,15 +13,15 @@ import click
 
 from ...engine.process.client import require_engine
 from ...schemas.errors import FatalError
-from ...table_runner.spec import DEFAULT_MAX_TOKENS, DEFAULT_THINKING_TOKENS
 from ..connection import LONG_PATIENCE_S, connect
-from ..flags import FILE, OutputPath, flag
 from ..settings import DEFAULT_EMBEDDER, DEFAULT_MODEL, read_template
+from .options import options
 from .own_service import delete_state, own_service
 
 if TYPE_CHECKING:
     from ...client import Client
     from ...table_runner.run import Run
+    from ...table_runner.schedule import Schedule
 
 _OWN_SERVICE_FLAGS = ("revision", "chat_template")
 
@@ -51,48 +51,13 @@ class _Service:
 
 
 @click.command()
-@click.argument("file", type=FILE)
-@click.option("-o", "--output", type=OutputPath(), help="The file to write.")
-@click.option("--prompt", help="For a table: the prompt, such as 'Summarise: {text}'.")
-@click.option("--prompt-file", type=FILE, help="The prompt, in a file. It may hold JSON as it is.")
-@click.option("--system", help="A system message for every row.")
-@click.option("--schema", type=FILE, help="A JSON schema. Each of its fields becomes a column.")
-@click.option("--embed", is_flag=True, help="Give each row the vector of its prompt.")
-@click.option("--truncate", is_flag=True, help="With --embed: cut a prompt that is too long.")
-@click.option("--sheet", help="Which sheet of a workbook, if several have the prompt's columns.")
-@click.option(
-    "--header-line", type=click.IntRange(1), metavar="N", help="The header's line, if in doubt."
-)
-@click.option(
-    "--max-tokens",
-    type=click.IntRange(1),
-    help=f"For each answer. [{DEFAULT_MAX_TOKENS}, or {DEFAULT_THINKING_TOKENS} if it may think]",
-)
-@click.option("--temperature", type=click.FloatRange(0, 2), help="[0]")
-@click.option(
-    "--limit", type=click.IntRange(1, sys.maxsize), metavar="N", help="Try only the first N rows."
-)
-@click.option(
-    "--dry-run", is_flag=True, help="Show the first prompt and the cost, and run nothing."
-)
-@flag("--fresh", "Reuse no earlier answer.", is_flag=True)
-@flag(
-    "--progress-dir",
-    "The folder that keeps the answers for the next run. [OUTPUT.fairlane]",
-    type=click.Path(file_okay=False, path_type=Path),
-)
-@flag("--url", "A running service. Without it, one is started for this run.")
-@flag("--api-key", "Sent as a bearer token.")
-@flag("--model", "With --url, a served name. Without, a hub name or a folder.")
-@flag("--revision", "Without --url: a branch, tag or commit of a hub model.")
-@flag("--chat-template", "Without --url: a Jinja file in place of the model's.", metavar="FILE")
+@options
 def run(
     file: Path,
     output: Path | None,
     url: str | None,
     api_key: str | None,
     model: str | None,
-    dry_run: bool,
     **flags: Any,
 ) -> None:
     """Run FILE as a batch: Batch API JSONL, or with --prompt a table.
@@ -103,12 +68,10 @@ def run(
     from ...table_runner.inputs import InputError
     from ...table_runner.neighbours import SUFFIX
     from ...table_runner.run import Run
-    from .input import say_encoding, spec_of
+    from .input import check_outputs, say_encoding, schedule_of, spec_of
 
-    if output is None and not dry_run:
-        raise click.MissingParameter(param_type="option", param_hint="'-o' / '--output'")
-    if output and (output == Path("-") or (output.exists() and output.samefile(file))):
-        raise click.UsageError("--output must be a file other than the input")
+    check_outputs(file, output, flags)
+    dry_run, schedule = flags["dry_run"], schedule_of(flags)
     own = _own_service_flags(flags, bool(url))
     default = DEFAULT_EMBEDDER if flags["embed"] else DEFAULT_MODEL
     service = _Service(url, api_key, {"--model": model or default} | own)
@@ -125,7 +88,7 @@ def run(
                 click.echo(f"{file}: {note}", err=True)
             if dry_run or output is None:
                 _preview(run, service)
-            elif not _complete(run, service, output, began):
+            elif not _complete(run, service, schedule, output, flags["reduce_output"], began):
                 sys.exit(SOME_ROWS_FAILED)
     except InputError as error:
         raise FatalError(f"{file}: {error}") from None
@@ -161,16 +124,30 @@ def _preview(run: "Run", service: _Service) -> None:
     print_estimate(run, found)
 
 
-def _complete(run: "Run", service: _Service, output: Path, began: float) -> bool:
-    """Answers the rows and writes the output. False if some rows failed."""
-    from .output import print_advice, print_summary, progress_bar
+def _complete(
+    run: "Run",
+    service: _Service,
+    schedule: "Schedule",
+    output: Path,
+    reduce_output: Path | None,
+    began: float,
+) -> bool:
+    """Answers the rows and writes the outputs. False if a row or a group has failed."""
+    from .output import print_advice, print_reduction, print_summary
+    from .status import showing_status
 
+    needs_service, reduction = run.rows.total or reduce_output, None
     try:
-        with service.client(run.scratch) if run.rows.total else nullcontext() as client:
+        with service.client(run.scratch) if needs_service else nullcontext() as client:
             if client:
-                with progress_bar() as show:
-                    run.answer(client, show)
+                with showing_status() as show:
+                    run.answer(client, show, schedule)
             summary = run.write(output)
+            print_summary(run, summary, output, time.monotonic() - began)
+            if client and reduce_output:
+                with showing_status() as show:
+                    reduction = run.reduce(client, show, reduce_output)
+                print_reduction(run, reduction, reduce_output)
             run.finish()
     except BaseException:
         if run.has_progress:
@@ -178,9 +155,8 @@ def _complete(run: "Run", service: _Service, output: Path, began: float) -> bool
         raise
     if not run.has_batches:
         delete_state(run.scratch)
-    print_summary(run, summary, output, time.monotonic() - began)
     if summary.failures:
         print_advice(run, summary)
     elif run.spec.limit:
         click.echo(f"The answers are kept in {run.folder}, for the run without --limit.", err=True)
-    return not summary.failures
+    return not (summary.failures or (reduction and reduction.failed))

@@ -1,5 +1,6 @@
-"""From the flags of `fairlane run` to its spec."""
+"""From the flags of `fairlane run` to its spec and its schedule."""
 
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,15 @@ from pydantic_core import from_json
 
 from ...schemas.errors import FatalError
 from ...store.text_files import UnreadableText, encoding_of, mend_text, open_text
+from ...table_runner.schedule import Schedule
 from ...table_runner.spec import RunSpec, SpecError
+from ...tables.reading import require_pyarrow
+from .options import TYPED_TIMES
 
-_AS_GIVEN = ("embed", "truncate", "max_tokens", "temperature", "sheet", "header_line", "limit")
+_AS_GIVEN = (
+    *("embed", "truncate", "max_tokens", "temperature", "sheet", "header_line", "limit"),
+    *("group_by", "reduce_max_tokens"),
+)
 
 
 def spec_of(flags: dict[str, Any], output: Path | None, served_model: str | None) -> RunSpec:
@@ -23,12 +30,42 @@ def spec_of(flags: dict[str, Any], output: Path | None, served_model: str | None
             prompt_is_file=bool(flags["prompt_file"]),
             system=flags["system"] and mend_text(flags["system"]),
             schema=flags["schema"] and _schema(flags["schema"]),
+            reduce=flags["reduce"] and mend_text(flags["reduce"]),
             model=served_model or None,
             output_format=output.suffix.lower() if output else ".jsonl",
             **{name: flags[name] for name in _AS_GIVEN},
         )
     except SpecError as error:
         raise click.UsageError(str(error)) from None
+
+
+def check_outputs(file: Path, output: Path | None, flags: dict[str, Any]) -> None:
+    """Refuses outputs that are missing, or that would replace the input or each other."""
+    reduced, is_dry = flags["reduce_output"], flags["dry_run"]
+    if output is None and not is_dry:
+        raise click.MissingParameter(param_type="option", param_hint="'-o' / '--output'")
+    if output and (output == Path("-") or _is_same(output, file)):
+        raise click.UsageError("--output must be a file other than the input")
+    if reduced and flags["reduce"] is None:
+        raise click.UsageError("--reduce-output goes with --reduce")
+    if flags["reduce"] is not None and not (reduced or is_dry):
+        raise click.UsageError("--reduce needs --reduce-output, the file for its result")
+    if reduced and any(_is_same(reduced, each) for each in (file, output) if each):
+        raise click.UsageError("--reduce-output must be a file other than the input and --output")
+    if reduced and reduced.suffix.lower() == ".parquet":
+        require_pyarrow()
+
+
+def schedule_of(flags: dict[str, Any]) -> Schedule:
+    typed = click.get_current_context().meta.get(TYPED_TIMES)
+    schedule = Schedule(
+        flags["start_at"], flags["finish_by"], typed and repr(sorted(typed.items()))
+    )
+    try:
+        schedule.check(time.time())
+    except SpecError as error:
+        raise click.UsageError(str(error)) from None
+    return schedule
 
 
 def say_encoding(path: Path) -> None:
@@ -39,6 +76,12 @@ def say_encoding(path: Path) -> None:
     with suppress(OSError, UnreadableText), path.open("rb") as file:
         if (encoding := encoding_of(file)) != "UTF-8":
             click.echo(f"Reading {path} as {encoding}", err=True)
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return (
+        one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
+    )
 
 
 def _prompt(prompt: str | None, path: Path | None) -> str | None:

@@ -1,70 +1,66 @@
-"""What `fairlane run` prints."""
+"""What `fairlane run` prints before and after its work."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import click
 import msgspec
-from rich.console import Console
-from rich.progress import BarColumn
-from rich.progress import Progress as Bar
 
-from ...table_runner.driver import Show, Status
 from ...table_runner.estimate import Estimate
+from ...table_runner.reduce import Reduction
 from ...table_runner.run import Run
 from ...tables.results import Summary
 from ..terminal import say
-
-
-@contextmanager
-def progress_bar() -> Iterator[Show]:
-    """Shows the rows done: as a bar on a terminal, and elsewhere as a line now and then."""
-    console, first, said_at = Console(stderr=True), None, time.monotonic()
-    bar = Bar(BarColumn(), "{task.description}", console=console, transient=True)
-    with bar if console.is_terminal else nullcontext():
-        task = bar.add_task("")
-
-        def show(status: Status) -> None:
-            nonlocal first, said_at
-            now, done, total = time.monotonic(), status.done, status.total
-            first = first or (now, done)
-            text = f"{done:,} of {total:,} rows"
-            if done > first[1]:
-                rate = (done - first[1]) / (now - first[0])
-                text += f", {rate:,.1f} a second, {_clock((total - done) / rate)} left"
-            bar.update(task, completed=done, total=total, description=text)
-            if not console.is_terminal and now - said_at > 10:
-                said_at = now
-                click.echo(text, err=True)
-
-        yield show
+from .status import clock_time, duration
 
 
 def print_summary(run: Run, summary: Summary, output: Path, seconds: float) -> None:
     failed = summary.failures.total()
     click.echo(
         f"Wrote {output}: {summary.answered:,} rows answered and {failed:,} failed; "
-        f"{run.tokens:,} tokens in {_clock(seconds)}."
+        f"{run.rows.tokens:,} tokens in {duration(seconds)}."
     )
-    if run.reused:
-        click.echo(f"{run.reused:,} rows reused, from an earlier run on the same model.")
-    if run.repeated:
-        click.echo(f"{run.repeated:,} rows repeated another row's prompt, and share its answer.")
+    if run.rows.reused:
+        click.echo(f"{run.rows.reused:,} rows reused, from an earlier run on the same model.")
+    if run.rows.repeated:
+        click.echo(
+            f"{run.rows.repeated:,} rows repeated another row's prompt, and share its answer."
+        )
     _say_skipped(summary.skipped)
     if summary.cut_short:
         click.echo(f"{summary.cut_short:,} answers ran into their token limit.")
     for code, count in summary.failures.most_common():
         say(f"{count:,} failed with {code}, first on {summary.examples[code]}")
+    if run.spec.reduce is None:
+        _say_if_late(run)
+
+
+def print_reduction(run: Run, reduction: Reduction, output: Path) -> None:
+    groups, failed, rounds = reduction.groups, reduction.failed, run.reduce_rounds
+    combined = sum(each.rows for each in groups if not each.problem)
+    results, tokens = len(groups) - len(failed), sum(each.tokens for each in rounds)
+    click.echo(
+        f"Wrote {output}: {_count(combined, 'answer')} combined into {results:,}; "
+        f"{tokens:,} tokens in {_count(len(rounds), 'round')}."
+    )
+    if reused := sum(each.reused for each in rounds):
+        click.echo(f"{reused:,} of its {_count(sum(r.total for r in rounds), 'request')} reused.")
+    if reduction.left_out:
+        click.echo(f"{_count(reduction.left_out, 'row')} left out, for lack of an answer.")
+    if cut := sum(each.is_cut_short for each in groups):
+        limit = f"--reduce-max-tokens, which is {reduction.max_tokens:,}"
+        click.echo(f"{_count(cut, 'result')} ran into {limit}, and may be incomplete.")
+    if failed and (problem := failed[0].problem):
+        which = f", first {failed[0].name[:80]!r}" if run.spec.group_by else ""
+        say(f"{_count(len(failed), 'result')} failed{which}: {problem['message']}")
+    _say_if_late(run)
 
 
 def print_advice(run: Run, summary: Summary) -> None:
     """Says what to do about the rows that failed."""
     if summary.worth_retrying:
-        advice = (
-            f"Run it again to retry the failed rows; {summary.worth_retrying:,} may then succeed."
-        )
+        again = "Run it again without --fresh" if run.is_fresh else "Run it again"
+        advice = f"{again} to retry the failed rows; {summary.worth_retrying:,} may then succeed."
     else:
         advice = "Those rows would fail again as they are."
     click.echo(f"{advice} The other answers are kept in {run.folder} for the next run.", err=True)
@@ -85,12 +81,16 @@ def print_first_request(run: Run) -> None:
 
 
 def print_estimate(run: Run, found: Estimate | None) -> None:
-    left = run.rows.total - run.reused - run.repeated
-    answered = f", of which {run.reused:,} already have answers" if run.reused else ""
+    left = run.rows.total - run.rows.reused - run.rows.repeated
+    answered = f", of which {run.rows.reused:,} already have answers" if run.rows.reused else ""
     click.echo(f"{run.rows.total + run.rows.skipped:,} rows{answered}.")
     _say_skipped(run.rows.skipped)
-    if run.repeated:
-        click.echo(f"{run.repeated:,} rows repeat another row's prompt, and will share its answer.")
+    if run.rows.repeated:
+        click.echo(
+            f"{run.rows.repeated:,} rows repeat another row's prompt, and will share its answer."
+        )
+    if run.spec.reduce:
+        click.echo("The work of --reduce depends on the answers, and is not counted here.")
     if found is None:
         return
     most, likely = found.max_output_tokens, found.likely_output_tokens
@@ -107,10 +107,10 @@ def print_estimate(run: Run, found: Estimate | None) -> None:
         click.echo("No time is estimated: that needs a service at --url that has done work.")
         return
     if likely is None and most:
-        least, longest = _clock(found.seconds(0)), _clock(found.seconds(most))
+        least, longest = duration(found.seconds(0)), duration(found.seconds(most))
         span = f"{least} to {longest}, by the length of the answers"
     else:
-        span = f"about {_clock(found.seconds(likely or 0))}"
+        span = f"about {duration(found.seconds(likely or 0))}"
     click.echo(f"Estimated time, if the service has no other work: {span}.")
 
 
@@ -119,5 +119,10 @@ def _say_skipped(count: int) -> None:
         click.echo(f"{count:,} rows skipped, with no answer: their cells for the prompt are empty.")
 
 
-def _clock(seconds: float) -> str:
-    return f"{int(seconds // 3600)}:{int(seconds // 60 % 60):02}:{int(seconds % 60):02}"
+def _say_if_late(run: Run) -> None:
+    if (deadline := run.schedule.finish_by) and time.time() > deadline:
+        click.echo(f"It ended after --finish-by, which was {clock_time(deadline)}.")
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

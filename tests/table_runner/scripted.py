@@ -48,7 +48,7 @@ class ScriptedService:
             "model": model,
             "input_file_id": file_id,
             "output_file_id": f"{id}-output",
-            "error_file_id": None,
+            **dict.fromkeys(("error_file_id", "on_track", "expected_end_at")),
             "request_counts": {"total": 0, "completed": 0, "failed": 0},
         }
         self.files[f"{id}-output"] = b""

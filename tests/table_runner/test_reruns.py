@@ -1,6 +1,5 @@
 """A run computes nothing that an earlier one has, and keeps nothing that it no longer needs."""
 
-import csv
 import hashlib
 import io
 import itertools
@@ -14,65 +13,17 @@ import pytest
 from fairlane.schemas.errors import FatalError
 from fairlane.table_runner import offline, rounds
 from fairlane.table_runner.models import service_id
-from fairlane.table_runner.run import Run
-from fairlane.table_runner.schedule import Schedule
 from fairlane.table_runner.spec import RunSpec
 
 from ..tables.test_tables import answered
-from .scripted import ScriptedService
-
-
-class Stopped(Exception):
-    """Stands for Ctrl-C."""
-
-
-def stop(*_):
-    raise Stopped
-
-
-class Desk:
-    """A folder and a service to run reports with."""
-
-    def __init__(self, folder):
-        self.folder, self.service = folder, ScriptedService()
-
-    def run(self, texts, output="out.csv", fresh=False, show=lambda _: None, times=(), **spec):
-        """Runs a table of one column, and returns the prompts that were computed."""
-        with (source := self.folder / "in.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([["text"], *([each] for each in texts)])
-        spec = RunSpec(**{"prompt": "{text}", "output_format": ".csv"} | spec)
-        self.service.ran.clear()
-        with Run(spec, source, self.folder / f"{output}.fairlane", fresh=fresh) as self.last:
-            self.last.answer(self.service, show, Schedule(*times))
-            self.summary = self.last.write(self.folder / output)
-            self.last.finish()
-        return self.service.prompts
-
-    def interrupt(self, texts, rows_done, **how):
-        self.service.is_paused = True
-        with pytest.raises(Stopped):
-            self.run(texts, show=stop, **how)
-        self.service.work(rows_done)
-        self.service.is_paused = False
-
-    def rows(self, name="out.csv"):
-        with (self.folder / name).open(newline="") as file:
-            return list(csv.DictReader(file))
-
-    def answers(self, name="out.csv"):
-        return [row["answer"] for row in self.rows(name)]
-
-
-@pytest.fixture
-def desk(tmp_path):
-    return Desk(tmp_path)
+from .desk import Stopped, stop
 
 
 def test_only_new_and_changed_rows_are_sent_and_equal_ones_once(desk):
     assert desk.run("abab") == ["a", "b"]
-    assert (desk.answers(), desk.last.reused, desk.last.repeated) == (list("ABAB"), 0, 2)
+    assert (desk.answers(), desk.last.rows.reused, desk.last.rows.repeated) == (list("ABAB"), 0, 2)
     assert desk.run("cbd") == ["c", "d"]
-    assert (desk.answers(), desk.last.reused, desk.last.tokens) == (list("CBD"), 1, 2)
+    assert (desk.answers(), desk.last.rows.reused, desk.last.rows.tokens) == (list("CBD"), 1, 2)
     assert (desk.run("dcba"), desk.service.files) == (["a"], {})
 
 

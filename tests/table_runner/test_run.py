@@ -2,10 +2,12 @@
 
 import csv
 import json
+import os
 import re
 import shlex
 import shutil
 import signal
+from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -171,6 +173,8 @@ def test_requests_for_several_routes_come_back_in_order(api, tmp_path, monkeypat
         ("--prompt {text}", "Missing option '-o'"),
         ("-o out.csv --prompt {text} --embed --temperature 0", "does not go with --embed"),
         ("-o out.csv --prompt {text} --embed --model tiny", "tiny"),
+        ("-o out.csv --prompt {text} --reduce {answers}", "needs --reduce-output"),
+        ("-o out.csv --prompt {text} --reduce {answers} --reduce-output out.csv", "other than"),
         ("-o in.csv --prompt {text}", "other than the input"),
         ("-o out.csv --prompt {text} --model other", "Models served: tiny"),
         ("-o out.csv --prompt {text} --schema bad.json --max-tokens 9", "Invalid type"),
@@ -184,9 +188,47 @@ def test_a_mistake_is_one_line_before_any_work(api, tmp_path, words, complaint):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.json", "in.csv"]
 
 
+@pytest.fixture
+def follows_schemas(tmp_path, tiny, real_engine):
+    with Deployment(tmp_path / "service", tiny, program=real_engine) as deployment:
+        yield deployment.api(role="serve")
+
+
+def test_the_nightly_example_waits_for_its_time_and_sends_only_new_tickets(
+    follows_schemas, tmp_path
+):
+    api = follows_schemas
+    example = DOCS / "examples" / "nightly"
+    header, *tickets = (example / "tickets.csv").read_text().splitlines(keepends=True)[:6]
+    env = {"FAIRLANE_URL": str(api.base_url), "PATH": f"{FAIRLANE.parent}:{os.environ['PATH']}"}
+    command = ["sh", example / "digest.sh", "today.csv"]
+
+    def newest_batches():
+        return api.get("/v1/batches").json()["data"][:2]
+
+    (tmp_path / "today.csv").write_text("".join([header, *tickets[:-2]]))
+    with Server(command, tmp_path, env) as evening:
+        eventually(lambda: "waiting to start at 02:00" in evening.output)
+    batch = newest_batches()[0]
+    start, due = (datetime.fromtimestamp(batch[name]) for name in ("start_at", "finish_by"))
+    assert (f"{start:%H:%M}", batch["request_counts"]["completed"]) == ("02:00", 0)
+    assert start < due < start.replace(hour=8)
+
+    for rows in (tickets[:-2], tickets):
+        (tmp_path / "today.csv").write_text("".join([header, *rows]))
+        with Server(
+            [*command, "--start-at", "now", "--reduce-max-tokens", 8], tmp_path, env
+        ) as now:
+            assert now.process.wait() == 0, now.output
+    assert f"{len(tickets) - 2} rows reused" in now.output
+    assert f"{len(tickets)} answers combined" in now.output
+    topics = dict.fromkeys(row["topic"] for row in rows_of(tmp_path / "classified.csv"))
+    assert re.findall("^## (.*)", (tmp_path / "digest.md").read_text(), re.M) == list(topics)
+
+
 @pytest.mark.real_model
 def test_the_docs_example_runs_on_a_service_of_its_own(tmp_path):
-    page = (DOCS / "batches.md").read_text()
+    page = (DOCS / "reports.md").read_text()
     command = re.search(r"```sh\n.*?fairlane run (.*?)```", page, re.S)[1].replace("\\\n", "")
     shutil.copytree(DOCS / "examples", tmp_path / "docs" / "examples")
     code, said = run(tmp_path, *shlex.split(command))
