@@ -62,9 +62,12 @@ class Selection:
     # A job must have every pair. It needs `tenant`.
     metadata: Mapping[str, str] = field(default_factory=dict)
     reader: Reader | None = None
+    id_prefix: str | None = None
 
     def holds(self, job: JobState) -> bool:
         if self.reader and not self.reader.may_read(job):
+            return False
+        if self.id_prefix and not job.id.startswith(self.id_prefix):
             return False
         wanted = (self.tenant, self.lane, self.status, self.error)
         if any(want not in (None, has) for want, has in zip(wanted, _columns(job), strict=True)):
@@ -136,8 +139,14 @@ class ViewFile:
                 where += f" AND {column} = ?"
                 values.append(str(value))
         with self._connection("BEGIN") as db:
-            tags = job_tags.tags_of(selection.tenant or "", selection.metadata)
-            tables, where = job_tags.narrow(db, tags, where, values)
+            if prefix := selection.id_prefix:
+                # SQLite would rather go through all of the tenant's jobs, which are in order.
+                tables = "jobs INDEXED BY sqlite_autoindex_jobs_1"
+                where += " AND id BETWEEN ? AND ?"
+                values += (prefix, f"{prefix}~")
+            else:
+                tags = job_tags.tags_of(selection.tenant or "", selection.metadata)
+                tables, where = job_tags.narrow(db, tags, where, values)
             if selection.after is not None:
                 where += f" AND (created_at, id) {'<' if selection.newest_first else '>'} (?, ?)"
                 values += age(selection.after)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core.folds.progress import Progress
 from ..core.meters import Meter, Samples
+from ..schemas.bodies.replies import LaneReport
 from ..schemas.flows import ShareRules
 from ..schemas.lanes import Lane
 
@@ -17,25 +18,29 @@ class Activity:
         self.work = {lane: Meter() for lane in Lane}
         self.first_token_s = {lane: Samples() for lane in Lane}
         self.history: deque[dict[str, Any]] = deque(maxlen=3600 // SAMPLE_EVERY_S)
-        # Output since the last sample.
-        self._tokens: Counter[Lane] = Counter()
+        # Tokens since the last sample.
+        self._input: Counter[Lane] = Counter()
+        self._output: Counter[Lane] = Counter()
 
-    def sample(self, now: float, depths: Mapping[Lane, int], seen: float = 1.0) -> None:
+    def sample(self, now: float, reports: Mapping[Lane, LaneReport], seen: float = 1.0) -> None:
         """`seen` is the part of the model's partitions that this replica follows."""
         span_s = max(1.0, now - self.history[-1]["at"]) if self.history else SAMPLE_EVERY_S
         lanes = {
             lane.value: {
-                "depth": depths[lane],
-                "first_token_p50_s": self.first_token_s[lane].quantile(now, 0.5),
-                "tokens_per_s": round(self._tokens.pop(lane, 0) / span_s / seen, 1),
+                "depth": report.depth,
+                "oldest_wait_s": round(report.oldest_wait_s, 3) if report.depth else None,
+                "first_token_p50_s": report.first_token_p50_s,
+                "input_tokens_per_s": round(self._input.pop(lane, 0) / span_s / seen, 1),
+                "tokens_per_s": round(self._output.pop(lane, 0) / span_s / seen, 1),
             }
-            for lane in Lane
+            for lane, report in reports.items()
         }
         self.history.append({"at": now, "lanes": lanes})
 
     def on_output(self, progress: Progress, now: float, rules: ShareRules) -> None:
         for (lane, _), tokens in progress.tokens.items():
             self.work[lane].add(now, rules.work(tokens.prefilled, tokens.output))
-            self._tokens[lane] += tokens.output
+            self._input[lane] += tokens.prompt + tokens.pooled
+            self._output[lane] += tokens.output
         for job in progress.begun:
             self.first_token_s[job.spec.lane].add(now, (job.began_at or now) - job.waits_since)

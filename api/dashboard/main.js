@@ -50,6 +50,8 @@ function open(name) {
   return (current = opened.get(name));
 }
 
+const isAt = (shown, path) => Boolean(shown?.place) && href(shown.place.path) === href(path);
+
 async function load() {
   if (state.signIn) return;
   const mine = ++turn, { path, query } = locate(), shown = open(path[0]);
@@ -65,8 +67,10 @@ async function load() {
     if (!(error instanceof ServiceError)) reportError(error);
     if (mine !== turn || error.isStale) return;
     if (error.status === 401) return askForKey(hasKey() ? error.message : null);
-    const outage = error.isOutage ? `${error.message} This page may be out of date, and will catch up by itself.` : null;
-    Object.assign(state, { outage, failure: outage ? null : error.message });
+    // A failure that may pass does not take away a page that somebody is working in.
+    const mayPass = error.isOutage || ((error.status >= 500 || error.status === 429) && isAt(shown, path));
+    state.outage = mayPass ? `${error.message} This page may be out of date, and will catch up by itself.` : null;
+    state.failure = mayPass ? null : error.message;
   }
   paint(isAsked);
   isAsked = false;
@@ -95,16 +99,19 @@ async function signOut() {
 }
 
 // Returns the element that `main` is to hold, and what to draw in it.
-function content(name) {
+function content(path) {
+  const [name] = path;
   if (state.signIn) return [standIn, signInForm(state.signIn.why, () => (state.signIn = null))];
   if (state.failure) return [standIn, note("bad", state.failure, " ", link([name], {}, `Back to ${VIEWS.get(name).title}`))];
-  if (!current?.place) return [standIn, h("p.empty", state.outage ? "Waiting for the service…" : "Loading…")];
+  // While the next page of a view loads, the last one stays.
+  const isLingering = current?.element.isConnected && !state.outage;
+  if (!isAt(current, path) && !isLingering) return [standIn, h("p.empty", state.outage ? "Waiting for the service…" : "Loading…")];
   return [current.element, current.view.draw(current.data, current.place)];
 }
 
 // `mayReorder` says that a person asked for this, so that lists need not hold their rows.
 function paint(mayReorder) {
-  const [name] = locate().path, [element, nodes] = content(name);
+  const { path } = locate(), [name] = path, [element, nodes] = content(path);
   const at = element === standIn ? null : href(current.place.path), isNewPage = at !== null && at !== drawnAt;
   document.title = `${VIEWS.get(name).title} · Fairlane`;
   drawSteadily(() => {
@@ -129,6 +136,7 @@ updates.addEventListener("refresh", ({ detail }) => detail.waitFor(reload()));
 updates.addEventListener("failure", ({ detail }) => complain(detail.error));
 addEventListener("hashchange", () => {
   withdrawQuestion();
+  state.failure = null;
   reload();
   redraw();
 });

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import fastapi
 from msgspec.structs import replace
 
 from ...broker.status import LogStatus
@@ -16,6 +17,12 @@ from ...store.view_file import Selection, age
 from ...text.model import Model
 from ..partitions.directory import Directory, Located
 from ..partitions.queries import Answer, CancelAll, ListJobs, ListUnfinished, Query
+
+# Six digits leave so few jobs that no search for them is slow.
+IdPrefix = Annotated[
+    str | None,
+    fastapi.Query(pattern="^job_[0-9a-f]{6,32}$", description="`job_` and six or more digits."),
+]
 
 
 class Found(NamedTuple):

@@ -95,13 +95,13 @@ class Replies:
         headers |= job_headers(found.job) | {"Location": f"/v1/jobs/{found.job.id}"}
         return json_response(public, 202, headers)
 
-    async def listing(self, jobs: list[Found], limit: int) -> Response:
+    async def listing(self, jobs: list[Found], limit: int, with_results: bool = True) -> Response:
         page = []
         for found in jobs[:limit]:
             await self.turns.wait(found.job.spec.tenant)
             spec = found.job.spec
             has_files = (spec.needs_ticket or spec.pool) and files_named(found.job.journal)
-            page.append(await self.describe(found, with_result=not has_files))
+            page.append(await self.describe(found, with_result=with_results and not has_files))
         return json_response(page_of(page, [each.job.id for each in jobs], limit))
 
     def stream(

@@ -19,7 +19,7 @@ from ..http.auth import Auth
 from ..http.incoming import IdempotencyKey
 from ..http.outgoing import json_response
 from ..jobs.catalog import Catalog
-from ..jobs.lookup import Jobs
+from ..jobs.lookup import IdPrefix, Jobs
 from ..jobs.replies import Replies
 from ..jobs.reports import Reports
 from ..jobs.submitter import Submitter
@@ -60,14 +60,19 @@ def add_admin_job_routes(
         status: Status | None = None,
         after: str | None = None,
         limit: PageLimit = 20,
+        id_prefix: IdPrefix = None,
     ) -> Response:
-        """Every tenant's unfinished jobs, oldest first. Ended ones, by `status`, newest first."""
+        """Every tenant's unfinished jobs, oldest first.
+
+        With `id_prefix`, or the `status` of ended jobs, any job that matches, newest first.
+        """
         auth.require_admin(request)
         last = await jobs.cursor(None, after)
-        if status in (None, Status.QUEUED, Status.RUNNING):
+        if status in (None, Status.QUEUED, Status.RUNNING) and not id_prefix:
             found = await jobs.unfinished(tenant, lane, status, last, limit + 1)
         else:
-            found = await jobs.page(Selection(tenant, lane, status, after=last), limit + 1)
+            selection = Selection(tenant, lane, status, after=last, id_prefix=id_prefix)
+            found = await jobs.page(selection, limit + 1)
         page = [reports.job(each).model_dump() for each in found[:limit]]
         return json_response(page_of(page, [each.job.id for each in found], limit))
 

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import hashlib
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -12,10 +13,14 @@ from fastapi import FastAPI, HTTPException, Request, Response
 
 _FOLDER = Path(__file__).parent.with_name("dashboard")
 _TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+# The chart library is served from its makers' package, which is never imported.
+_BOKEH_FILES = ("bokeh.min.js", "bokeh-api.min.js")
 _HEADERS = {
     # Even if a prompt did get into the page as markup, it could run nothing and reach nobody.
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    # Bokeh makes <style> elements.
+    "Content-Security-Policy": "default-src 'self'; style-src-elem 'self' 'unsafe-inline'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types bokeh",
     "X-Content-Type-Options": "nosniff",
     # A browser keeps each file, and asks whether it has changed.
     "Cache-Control": "no-cache",
@@ -35,6 +40,8 @@ def add_dashboard_routes(app: FastAPI) -> None:
         for file in _FOLDER.rglob("*")
         if file.suffix in _TYPES
     }
+    bokeh = Path(str(distribution("bokeh").locate_file("bokeh/server/static/js")))
+    files |= {f"bokeh/{name}": bokeh / name for name in _BOKEH_FILES}
 
     @app.get("/", include_in_schema=False)
     async def get_page(request: Request) -> Response:

@@ -17,7 +17,7 @@ from ..http.auth import Auth
 from ..http.direct import direct
 from ..http.incoming import IdempotencyKey
 from ..http.outgoing import EventStream, until_disconnect
-from ..jobs.lookup import Found, Jobs
+from ..jobs.lookup import Found, IdPrefix, Jobs
 from ..jobs.replies import LAST_EVENT_ID, Replies
 from ..jobs.submitter import Submitter
 from ..jobs.watchers import Watchers
@@ -70,6 +70,8 @@ def add_job_routes(
         after: str | None = None,
         limit: PageLimit = 20,
         order: Literal["asc", "desc"] = "desc",
+        id_prefix: IdPrefix = None,
+        include_result: bool = True,
     ) -> Response:
         """The caller's jobs, newest first. For the next page, pass `last_id` as `after`."""
         caller = auth.caller(request)
@@ -81,8 +83,9 @@ def add_job_routes(
             metadata=_metadata_filter(request),
             after=await jobs.cursor(caller.reader, after),
             newest_first=order == "desc",
+            id_prefix=id_prefix,
         )
-        return await replies.listing(await jobs.page(selection, limit + 1), limit)
+        return await replies.listing(await jobs.page(selection, limit + 1), limit, include_result)
 
     @app.get("/v1/jobs/{job_id}", response_model=Job, tags=["Jobs"])
     @direct

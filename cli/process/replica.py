@@ -67,7 +67,6 @@ from ...core.queue import JobQueue
 from ...protocols.settings import RenderFlags
 from ...schemas import wire
 from ...schemas.jobs import JobState
-from ...schemas.lanes import Lane
 from ...schemas.partitions import Peer
 from ...store.batch_archive import BatchArchive
 from ...store.files import FileStore
@@ -311,8 +310,8 @@ class Replica:
     async def _keep_history(self) -> None:
         while True:
             for name, queue in self.queues.items():
-                now, depths = self._log.events.status.now(), {n: queue.depth(n) for n in Lane}
-                self._activity[name].sample(now, depths, queue.elsewhere.seen)
+                now, lanes = self._log.events.status.now(), self._reports.queue(name).lanes
+                self._activity[name].sample(now, lanes, queue.elsewhere.seen)
             await asyncio.sleep(SAMPLE_EVERY_S)
 
     def _on_job(self, model: str, job: JobState, event: wire.Event | None) -> None:

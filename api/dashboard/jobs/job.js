@@ -11,12 +11,13 @@ import { exchange } from "./exchange.js";
 import { startJob } from "./prompt.js";
 import { isScheduled, lane, ran, status, waited } from "./words.js";
 
-export function jobPage({ open, timeline, inputs }, place) {
+// `listQuery` has the filters and page of the list that its user came from.
+export function jobPage({ open, timeline, inputs }, place, listQuery) {
   const { job, now, why_waiting: why } = timeline;
   const expiry = !isScheduled(job, now) && ` It expires in ${duration(job.expires_at - now)}.`;
   return h("div.stack", { key: job.id, id: "job" },
     h("section.card.stack",
-      h("div.row.heading", h("span.grow", link(["jobs"], {}, "← All jobs")), controls(job, open)),
+      h("div.row.heading", h("span.grow", link(["jobs"], listQuery, "← All jobs")), controls(job, open)),
       h("div.row", h("h2.mono", job.id), status(job, now)),
       summary(job, now),
       why && note("warn", why, expiry),

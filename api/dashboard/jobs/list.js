@@ -2,11 +2,11 @@
 
 import { go } from "../shell/address.js";
 import { h } from "../shell/dom.js";
-import { clock, count, date, dateTime, shortId } from "../shell/format.js";
+import { clock, count, date, dateTime, LANES, shortId } from "../shell/format.js";
 import { cursor, filters, link, pager } from "../shell/navigation.js";
 import { get } from "../shell/service.js";
 import { card, field, form, input, select, submit, table } from "../shell/widgets.js";
-import { lane, LANES, ran, status, waited } from "./words.js";
+import { lane, ran, status, waited } from "./words.js";
 
 const PAGE_SIZE = 20;
 const STATUSES = ["queued", "running", "completed", "failed", "cancelled", "expired"];
@@ -18,12 +18,22 @@ export function loadJobs(place) {
   const { status, lane, tenant } = place.query, page = { limit: PAGE_SIZE, after: cursor(place) };
   if (scopeOf(place) === "dead") return get("/admin/dead-letters", page);
   if (scopeOf(place) === "all") return get("/admin/jobs", { ...page, status, lane, tenant: tenant?.trim() });
-  return get("/v1/jobs", { ...page, status, lane });
+  return get("/v1/jobs", { ...page, status, lane, include_result: "false" });
 }
 
-function findBox() {
-  const onsubmit = ({ id }) => go([id.trim().startsWith("batch_") ? "reports" : "jobs", id.trim()]);
-  return form({ onsubmit, class: "find" },
+// Takes the start of a job's id, or any whole id that is made from it, such as a response's.
+async function find(text, isAdmin) {
+  const given = text.trim().toLowerCase(), [digits] = given.match(/(?<=^|[_-])[0-9a-f]{6,32}$/) ?? [];
+  if (!digits) throw new Error("Give a job's id, or at least six characters from its start.");
+  if (/^batch_[0-9a-f]+$/.test(given)) return go(["reports", given]);
+  const wanted = { id_prefix: `job_${digits}`, limit: 2 };
+  const { data } = await (isAdmin ? get("/admin/jobs", wanted) : get("/v1/jobs", { ...wanted, include_result: "false" }));
+  if (data.length !== 1) throw new Error(data.length ? "Several ids begin like that. Give more of it." : `No job's id begins with ${digits}.`);
+  go(["jobs", data[0].id]);
+}
+
+function findBox({ queue }) {
+  return form({ onsubmit: ({ id }) => find(id, queue.admin), class: "find" },
     h("div.row", input({ name: "id", class: "grow", required: true, placeholder: "Job id", "aria-label": "Job id" }), submit("Find")));
 }
 
@@ -41,7 +51,7 @@ export function jobList(list, place) {
   const { now } = place.queue, isMine = !scopeOf(place);
   const when = (at) => h("span", { title: dateTime(at) }, date(at) === date(now) ? clock(at) : date(at));
   const isFiltered = ["status", "lane", "tenant"].some((name) => place.query[name]);
-  return card("Jobs", findBox(),
+  return card("Jobs", findBox(place),
     filterBar(place),
     table({
       label: "Jobs", rows: list.data, key: (job) => job.id, empty: isFiltered ? "No job matches." : "There are no jobs.",

@@ -3,11 +3,10 @@
 import { act } from "../shell/actions.js";
 import { go } from "../shell/address.js";
 import { h } from "../shell/dom.js";
-import { shortId } from "../shell/format.js";
+import { LANES, shortId } from "../shell/format.js";
 import { inform } from "../shell/notices.js";
 import { postOnce } from "../shell/outbox.js";
 import { card, checkbox, field, form, input, select, submit } from "../shell/widgets.js";
-import { LANES } from "./words.js";
 
 const EXCERPT_LENGTH = 40;
 

@@ -8,7 +8,7 @@ import { OpenJob } from "./open_job.js";
 import { promptBox } from "./prompt.js";
 
 export function jobsView() {
-  let open = null;
+  let open = null, listQuery = {};
 
   function leave() {
     open?.close();
@@ -19,6 +19,7 @@ export function jobsView() {
     const [, id] = place.path;
     if (open?.id !== id) leave();
     if (id) open ??= new OpenJob(id);
+    else listQuery = place.query;
     const [models, shown] = await Promise.all([getCached("/v1/models"), id ? open.load(place) : loadJobs(place)]);
     return { shown, writers: models.data.filter((each) => each.task === "generate").map((each) => each.id) };
   }
@@ -27,7 +28,7 @@ export function jobsView() {
     const isOneJob = place.path.length > 1;
     return h("div.jobs", { class: isOneJob && "one-job" },
       writers.length > 0 && promptBox(writers),
-      isOneJob ? jobPage(shown, place) : jobList(shown, place));
+      isOneJob ? jobPage(shown, place, listQuery) : jobList(shown, place));
   }
 
   return { load, draw, leave };

@@ -4,7 +4,6 @@ import { h } from "../shell/dom.js";
 import { duration } from "../shell/format.js";
 import { badge } from "../shell/widgets.js";
 
-export const LANES = ["interactive", "standard", "batch"];
 const TONES = { running: "busy", completed: "good", failed: "bad", expired: "bad", cancelled: "warn" };
 
 export const isScheduled = (job, now) => job.status === "queued" && job.start_at > now;

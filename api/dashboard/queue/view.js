@@ -1,20 +1,27 @@
-// Each model's lanes and workers. An admin can pause a lane and drain a worker.
+// Each model's lanes, charts and workers. An admin can pause a lane and drain a worker.
 
 import { h } from "../shell/dom.js";
 import { count, duration, percent, plural } from "../shell/format.js";
 import { confirm } from "../shell/notices.js";
 import { getCached, post } from "../shell/service.js";
 import { badge, button, card, facts, meter, table } from "../shell/widgets.js";
+import { Charts } from "./charts.js";
 
 export function queueView() {
-  return {
-    load: () => getCached("/v1/models"),
-    draw: (models, { queue }) => queue.models.map((report) =>
-      model(report, models.data.find((each) => each.id === report.model)?.task ?? "generate", queue)),
-  };
+  const charts = new Charts();
+
+  function draw([models, history], { queue }) {
+    return queue.models.map((report) => {
+      const task = models.data.find((each) => each.id === report.model)?.task ?? "generate";
+      const points = history.models.find((each) => each.model === report.model)?.points ?? [];
+      return model(report, task, queue, charts.draw({ model: report.model, task, points, now: history.now }));
+    });
+  }
+
+  return { load: () => Promise.all([getCached("/v1/models"), getCached("/v1/queue/history")]), draw };
 }
 
-function model(report, task, queue) {
+function model(report, task, queue, charts) {
   const summary = [
     `${plural(report.workers.length, "worker")} up, ${count(report.workers_needed)} needed`,
     report.scheduled > 0 && `${plural(report.scheduled, "job")} scheduled for later`,
@@ -23,6 +30,8 @@ function model(report, task, queue) {
   return h("section.stack.model", { key: report.model, "aria-label": report.model },
     h("div.row", h("h2.grow", report.model), h("span.quiet", summary.filter(Boolean).join(" · "))),
     h("div.thirds", Object.entries(report.lanes).map(([name, each]) => lane(name, each, task, queue.admin))),
+    charts,
+    h("h3.quiet", "Workers"),
     workers(report.workers, queue.admin));
 }
 

@@ -23,10 +23,10 @@ export const refresh = () => new Promise((waitFor) => announce("refresh", { wait
 
 // Runs what a person asked for, and shows its effect or its failure. Work that awaits is taken to
 // have changed something in the service.
-export async function act(work) {
+export async function act(work, { isAsked = true } = {}) {
   try {
     const result = work();
-    redraw({ isAsked: true });
+    redraw({ isAsked });
     if (result instanceof Promise) await result.finally(refresh);
   } catch (error) {
     announce("failure", { error });

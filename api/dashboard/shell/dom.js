@@ -8,6 +8,8 @@ import { act } from "./actions.js";
 
 // These are the user's to change, so they are written only when the description changes.
 const LIVE_PROPERTIES = ["value", "checked", "open"];
+// With these events a person asks for a change, unlike with a move of the pointer.
+const REQUESTS = ["click", "submit", "change", "input"];
 
 class Description {
   constructor(name, props, children) {
@@ -123,5 +125,5 @@ function setProp(element, name, value, old) {
 
 function handle(event) {
   const handler = records.get(event.currentTarget)?.props[`on${event.type}`];
-  if (handler) act(() => handler(event));
+  if (handler) act(() => handler(event), { isAsked: REQUESTS.includes(event.type) });
 }

@@ -1,4 +1,6 @@
-// Numbers and times as people read them. Times are Unix seconds, and are shown in the user's zone.
+// Names, numbers and times as people read them. Times are Unix seconds, and are shown in the user's zone.
+
+export const LANES = ["interactive", "standard", "batch"];
 
 const orDash = (format) => (value) => (value === null || value === undefined ? "–" : format(value));
 
@@ -20,7 +22,7 @@ export const bytes = orDash((size) => {
 });
 
 function timeFormat(options) {
-  const format = new Intl.DateTimeFormat(undefined, options);
+  const format = new Intl.DateTimeFormat(undefined, { hourCycle: "h23", ...options });
   return orDash((seconds) => format.format(1000 * seconds));
 }
 

@@ -131,7 +131,8 @@ async function* linesAsTheyArrive(path, signal, headers) {
   const cutShort = () => Promise.reject(new ServiceError(NO_ANSWER, { method: "GET", isStale: mine.aborted || signal?.aborted }));
   try {
     for (let read, rest = ""; !(read = await reader.read().catch(cutShort)).done; ) {
-      const whole = (rest + read.value).split("\n");
+      const whole = read.value.split("\n");
+      whole[0] = rest + whole[0];
       rest = whole.pop();
       yield whole;
     }

@@ -58,7 +58,11 @@ function ignore(event) {
 
 for (const name of ["pointermove", "pointerdown"])
   addEventListener(name, ({ clientX: x, clientY: y }) => (pointer = { x, y }), { capture: true, passive: true });
-document.documentElement.addEventListener("mouseleave", () => (pointer = null));
+// The mouse has left the window, or a finger was lifted and has not come back for a second tap.
+document.documentElement.addEventListener("pointerleave", ({ pointerType }) => {
+  const last = pointer;
+  setTimeout(() => pointer === last && (pointer = null), pointerType === "mouse" ? 0 : SETTLE_MS);
+});
 
 // A double click is one click, and a key that is held down is one press.
 addEventListener("click", (event) => {
