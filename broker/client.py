@@ -64,10 +64,7 @@ class LogClient:
         self.log = log
         self.topics = topics
         self.status = LogStatus()
-        # Both are filled in before `run`.
-        self.subscribers: dict[str, Subscriber] = {}
-        self.each_second: list[Callable[[], None]] = []
-        # Set once all that those subscribers' topics held at start-up has been read.
+        # Set once all that the first subscribers' topics held at start-up has been read.
         self.has_started = asyncio.Event()
         # How many partitions the log says that there are, and how many have been seen to exist.
         self.partitions = self._ensured = 1
@@ -75,14 +72,20 @@ class LogClient:
         self.writes = Writes(log)
         self._ensuring = asyncio.Lock()
         self._models: list[str] = []
+        self._subscribers: dict[str, Subscriber] = {}
         self._resubscribed = asyncio.Event()
         self._next: dict[str, int] = {}
         self._progress = asyncio.Event()
         self._record_limits: dict[str, int] = {}
 
-    async def run(self, models: list[str], heartbeat: Callable[[], Awaitable[Position]]) -> None:
+    async def run(
+        self,
+        models: list[str],
+        subscribers: Mapping[str, Subscriber],
+        heartbeat: Callable[[], Awaitable[Position]],
+    ) -> None:
         """Follows the log until cancelled. Each heartbeat shows that the broker is up."""
-        self._models = models
+        self._models, self._subscribers = models, dict(subscribers)
 
         async def set_up() -> tuple[dict[str, str], dict[str, int]]:
             needed = self.topics.needed_for(models)
@@ -92,7 +95,7 @@ class LogClient:
                 raise BrokerUnavailable("a topic has just been deleted")
             self._record_limits = await asyncio.to_thread(self.log.record_limits, list(ids))
             await self._beat(heartbeat)
-            self._next, ends = await self._start(self.subscribers)
+            self._next, ends = await self._start(subscribers)
             return ids, ends
 
         try:
@@ -132,12 +135,12 @@ class LogClient:
             if count > _NEARLY_CURRENT:
                 with suppress(BrokerUnavailable):
                     ends = await asyncio.to_thread(self.log.ends, list(ends))
-        self.subscribers.update(subscribers)
+        self._subscribers.update(subscribers)
         self._next.update(offsets)
         self._resubscribed.set()
 
     def unsubscribe(self, topic: str) -> None:
-        del self.subscribers[topic], self._next[topic]
+        del self._subscribers[topic], self._next[topic]
         self.status.lag.forget(topic)
         self._resubscribed.set()
         self._note_progress()
@@ -217,7 +220,7 @@ class LogClient:
                     return
                 if record.offset < self._next[record.topic]:
                     raise StartOver(f"topic {record.topic} was deleted, or has lost records")
-                _hand(self.subscribers[record.topic], record)
+                _hand(self._subscribers[record.topic], record)
                 self._next[record.topic] = record.offset + 1
                 self.status.lag.note_read(record.topic, record.offset + 1)
                 self._note_progress()
@@ -236,8 +239,6 @@ class LogClient:
         status = self.status
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            for tend in self.each_second:
-                tend()
             was_connected = status.connected
             try:
                 await self._beat(heartbeat)

@@ -52,7 +52,6 @@ class Control(ControlState):
         self._topic = client.topics.control
         # For each of this process's edits that is on its way: whether it came into force.
         self._edits: dict[bytes, bool] = {}
-        client.subscribers[self._topic] = self
 
     async def start(self, extent: Extent) -> int:
         return extent.start

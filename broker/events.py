@@ -63,7 +63,6 @@ class Events:
         self._client = client
         self._sinks: dict[str, EventSink] = {}
         self._gathering: dict[str, tuple[list[compact.Outgoing], asyncio.Task[_Written]]] = {}
-        client.each_second.append(self._tend)
 
     async def follow(self, model: str, sinks: Mapping[int, EventSink]) -> None:
         """Returns once each sink has had all that its partition held before this call."""
@@ -136,7 +135,8 @@ class Events:
                 with suppress(BrokerUnavailable):
                     await self._client.ends(self._sinks)
 
-    def _tend(self) -> None:
+    def tend(self) -> None:
+        """Lets each sink do its periodic work. Call it once a second."""
         for sink in self._sinks.values():
             sink.tend()
 

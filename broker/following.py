@@ -61,15 +61,15 @@ class Follower:
     def __init__(
         self,
         model: str,
+        role: Role,
         sinks: Sinks,
         client: LogClient,
         events: Events,
         control: Control,
         membership: Membership,
     ) -> None:
-        # Set before `run`.
-        self.role = Role()
         self._model = model
+        self._role = role
         self._sinks = sinks
         self._client = client
         self._events = events
@@ -108,15 +108,15 @@ class Follower:
 
     async def _step(self, count: int) -> None:
         before = own = self._member.following.get(self._model, Following())
-        kind, home = self.role.kind(), set(range(count))
+        kind, home = self._role.kind(), set(range(count))
         own = replace(own, kind=kind or "")
         if kind:
             members = self._member.roster.of_kind(self._model, kind) | {self._member.id: own}
-            group, home = assignment_for(self._member.id, members, count, self.role.min_group_size)
+            group, home = assignment_for(self._member.id, members, count, self._role.min_group_size)
             own = replace(own, group=group)
         elif kind is not None and own.home:
             home = set(own.home)
-        visited = self.role.visited(home)
+        visited = self._role.visited(home)
         # The others count on it from now on, but give it their partitions only once it has them.
         self._member.following[self._model] = own
         wanted = home if visited is None else home | {visited}
@@ -124,12 +124,12 @@ class Follower:
 
         own = replace(own, home=(*sorted(home),), visited=visited)
         self._member.following[self._model] = own
-        self.role.on_assigned(own)
+        self._role.on_assigned(own)
         if count > 1 and own.home != before.home:
             which = "all" if len(home) == count else ", ".join(map(str, own.home))
             logger.info("%s follows %s of %d partitions", self._member.id, which, count)
         if unwanted := self._sinks.followed.keys() - wanted:
-            for partition in unwanted - set(self.role.in_use()):
+            for partition in unwanted - set(self._role.in_use()):
                 self._events.unfollow(self._model, partition)
                 self._sinks.detach(partition)
 

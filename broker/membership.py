@@ -36,7 +36,6 @@ class Membership:
         self._lease_s = lease_s
         self._has_wrong_store = has_wrong_store
         self._leaving = False
-        client.subscribers[client.topics.heartbeats] = self
 
     @property
     def offer(self) -> wire.Capacity | None:

@@ -50,7 +50,7 @@ async def replica(folder, model):
             TrustedSites(),
             None,
         )
-        stack.callback(asyncio.create_task(parts.run()).cancel)
+        stack.callback(asyncio.create_task(parts.run(None, [api.overview.tend])).cancel)
         stack.callback(log.flowing.set)
         await parts.client.status.caught_up.wait()
         stack.callback(asyncio.create_task(api.run()).cancel)

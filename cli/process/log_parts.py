@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ...api.control_copy import ControlCopy
@@ -10,8 +10,8 @@ from ...api.store_identity import has_no_store_yet
 from ...broker.client import LogClient
 from ...broker.control import Control
 from ...broker.events import Events
-from ...broker.following import Follower
-from ...broker.log import Log
+from ...broker.following import Follower, Role
+from ...broker.log import Log, Position
 from ...broker.membership import Membership
 from ...broker.tickets import Tickets
 from ...broker.topics import Topics, model_slug
@@ -47,11 +47,11 @@ class LogParts:
         self.membership = Membership(client, role, lease_s, lambda: files.is_wrong)
         self.events = Events(client)
         self.tickets = Tickets(client, files.read)
-        self.followers: dict[str, Follower] = {}
+        self._followers: list[Follower] = []
         self._keepers: list[ViewKeeper] = []
         self._role, self._files, self._data_dir = role, files, data_dir
 
-    def follow(self, model: str, listeners: Listeners) -> Follower:
+    def follow(self, model: str, role: Role, listeners: Listeners) -> None:
         """Makes the follower of a model's partitions. Call it for each model, before `run`."""
         keeper = ViewKeeper(
             followed=self.views[model].followed,
@@ -63,21 +63,32 @@ class LogParts:
             snapshots=Snapshots(self._files),
         )
         self._keepers.append(keeper)
-        follower = Follower(model, keeper, self.client, self.events, self.control, self.membership)
-        return self.followers.setdefault(model, follower)
+        self._followers.append(
+            Follower(model, role, keeper, self.client, self.events, self.control, self.membership)
+        )
 
     def close(self) -> None:
         for keeper in self._keepers:
             keeper.close()
 
-    async def run(self, partitions: int | None = None) -> None:
-        """`partitions` is the count for a new deployment."""
-        client = self.client
+    async def run(self, partitions: int | None, each_second: Iterable[Callable[[], None]]) -> None:
+        """Follows the log, and calls `each_second` before each heartbeat.
+
+        `partitions` is the count for a new deployment.
+        """
+
+        async def beat() -> Position:
+            for tend in (self.events.tend, *each_second):
+                tend()
+            return await self.membership.beat()
+
+        client, topics = self.client, self.client.topics
+        subscribers = {topics.control: self.control, topics.heartbeats: self.membership}
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(client.run(list(self.views), self.membership.beat))
+            tasks.create_task(client.run(list(self.views), subscribers, beat))
             await client.has_started.wait()
             await patiently(lambda: self._set_up(partitions))
-            for follower in (self.followers[model] for model in self.views):
+            for follower in self._followers:
                 await follower.start()
                 tasks.create_task(follower.run())
             client.status.caught_up.set()

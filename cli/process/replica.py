@@ -62,6 +62,7 @@ from ...batches.reports.workspaces import Workspaces
 from ...batches.routes import add_admin_batch_routes, add_batch_routes
 from ...batches.rows import BatchRows
 from ...broker.backends.kafka_access import KafkaAccess
+from ...broker.following import Role
 from ...core.folds.progress import Progress
 from ...core.queue import JobQueue
 from ...protocols.settings import RenderFlags
@@ -120,8 +121,6 @@ class Replica:
             if self._for_peers and directory.peers and self._mirrors:
                 server = PeerServer(directory.local, self.watchers, self._metrics)
                 log.membership.peer = Peer(self._for_peers.url, server.token)
-                for follower in log.followers.values():
-                    follower.role = SharingRole()
                 await stack.enter_async_context(server.serving(self._for_peers.socket))
                 stack.push_async_callback(directory.peers.close)
                 stack.push_async_callback(self._mirrors.close)
@@ -131,7 +130,7 @@ class Replica:
         """Opens the replica to clients and does its background work, once the log is read."""
         log, self.auth.not_ready = self._log, None
         log.membership.renders_for = {each.name: each.fingerprint for each in self._models}
-        self._overview.tend()
+        self.overview.tend()
         async with asyncio.TaskGroup() as tasks:
             for run in (
                 *self._background,
@@ -150,8 +149,7 @@ class Replica:
         peers = Peers(member.id, member.roster) if self._for_peers else None
         local = Local(views, queues, events, readers, turns)
         self._directory = Directory(local, peers, events, control)
-        self._overview = Overview(views, queues, member, control, events.status)
-        log.client.each_second.append(self._overview.tend)
+        self.overview = Overview(views, queues, member, control, events.status)
         self._mirrors = peers and Mirrors(views, peers, lambda id: self.watchers.wake(id))
         self.watchers = Watchers(self._mirrors and self._mirrors.holding)
         self.sweeper = Sweeper(queues, views, events, control, member.roster)
@@ -178,7 +176,7 @@ class Replica:
             views=log.views,
             events=log.events,
             directory=self._directory,
-            overview=self._overview,
+            overview=self.overview,
             control=log.control,
             writer=self._writer,
             sweeper=self.sweeper,
@@ -237,7 +235,8 @@ class Replica:
         )
         self._background += (feeder.run, WebhookSender(name, views, events, control, roster).run)
         of_jobs = (partial(self._on_job, name), self._relays.observe, self._budgets.observe)
-        log.follow(name, Listeners(of_jobs, [partial(self._on_output, name)], [feeder.on_change]))
+        listeners = Listeners(of_jobs, [partial(self._on_output, name)], [feeder.on_change])
+        log.follow(name, SharingRole() if self._for_peers else Role(), listeners)
 
     def _add_routes(self) -> None:
         app, log, auth, bodies, files = self.app, self._log, self.auth, self._bodies, self._files
@@ -320,7 +319,7 @@ class Replica:
         queue.observe(job, event, log.control.policy)
         if event is None:
             return
-        if self._overview.counts(model, partition):
+        if self.overview.counts(model, partition):
             self._metrics.observe(model, job, event)
         queue.demand.observe(job, event, log.events.status.now())
         if job.ended:
@@ -332,7 +331,7 @@ class Replica:
         queue = self.queues[model]
         for job_id in progress.jobs:
             self.watchers.wake(job_id)
-        if self._overview.counts(model, next(iter(progress.jobs.values())).spec.partition):
+        if self.overview.counts(model, next(iter(progress.jobs.values())).spec.partition):
             self._metrics.on_output(model, progress)
         self._activity[model].on_output(progress, self._log.events.status.now(), queue.rules)
         queue.demand.on_output(progress)

@@ -5,7 +5,7 @@ import json
 import logging
 import shlex
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -218,7 +218,7 @@ class Process:
         self._workers.append(worker)
         offsets = OffsetCommitter(self._parts.log, log.client.topics, model.name, views)
         listeners = Listeners((worker.observe, offsets.observe), (worker.on_output,), batches=())
-        log.follow(model.name, listeners).role = worker.role
+        log.follow(model.name, worker.role, listeners)
         self._join(log)
         self._spawn(worker.run())
         self._stack.push_async_callback(worker.hand_back)
@@ -268,7 +268,7 @@ class Process:
             parts.peers,
         )
         await self._stack.enter_async_context(replica.among_peers())
-        self._join(log)
+        self._join(log, replica.overview.tend)
         server = HttpServer(replica.app, listener, http.allowed_origins, http.root_path)
         self._stack.push_async_callback(_drain, server, replica)
         await self._finish_start_up(log, replica.auth, http.accept_lost_keys)
@@ -326,8 +326,8 @@ class Process:
         self._stack.callback(log.close)
         return log
 
-    def _join(self, log: LogParts) -> None:
-        self._spawn(log.run(self._parts.common.partitions))
+    def _join(self, log: LogParts, *each_second: Callable[[], None]) -> None:
+        self._spawn(log.run(self._parts.common.partitions, each_second))
         self._stack.push_async_callback(log.membership.leave)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

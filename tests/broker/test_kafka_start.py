@@ -100,8 +100,9 @@ def test_start_up_outlasts_a_time_out_in_any_step_but_not_a_denial(
     async def start():
         client = LogClient(log, Topics())
         member = Membership(client, "api", 10, lambda: False)
+        subscribers = {client.topics.heartbeats: member}
         async with asyncio.TaskGroup() as tasks:
-            running = tasks.create_task(client.run(["m"], member.beat))
+            running = tasks.create_task(client.run(["m"], subscribers, member.beat))
             await client.has_started.wait()
             running.cancel()
         return client.status.connected
