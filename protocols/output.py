@@ -222,14 +222,17 @@ def whole_choices(source: Source, reader: Reader) -> list[Piece]:
     """One piece for each choice of a completed job. The reader must have read nothing yet."""
     wholes: dict[int, Piece] = {}
     for entry in source.job.journal:
-        if isinstance(entry, Delta):
+        if not isinstance(entry, Delta):
+            continue
+        if (whole := wholes.get(entry.choice)) is None:
+            whole = wholes[entry.choice] = reader.read(entry)
+            if not source.options.prompt_only:
+                whole.token_ids = source.job.choices[entry.choice].token_ids
+        elif reader.read_verbatim(entry):
+            whole.parts.append(entry.text)
+        else:
             piece = reader.read(entry)
-            if (whole := wholes.get(piece.choice)) is None:
-                piece.token_ids = list(piece.token_ids)
-                wholes[piece.choice] = piece
-                continue
             whole.parts += piece.parts
-            whole.token_ids += piece.token_ids
             whole.scores += piece.scores
             whole.finish_reason, whole.stop_reason = piece.finish_reason, piece.stop_reason
     return [wholes[index] for index in sorted(wholes)]
