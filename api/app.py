@@ -19,6 +19,7 @@ from ..schemas.errors import (
     StartOver,
     invalid,
 )
+from .http.direct import DirectRouter
 from .http.open_requests import OpenRequestMiddleware, OpenRequests
 from .http.outgoing import error_response
 from .http.root_path import route_path
@@ -41,9 +42,12 @@ def create_app(open_requests: OpenRequests) -> FastAPI:
         },
     )
     app.router.route_class = StrictRoute
-    expected = (Refusal, BrokerUnavailable, RequestValidationError, HTTPException, ClientDisconnect)
-    for kind in (*expected, StartOver, Exception):
+    expected = (Refusal, BrokerUnavailable, StartOver)
+    expected += (RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*expected, Exception):
         app.add_exception_handler(kind, _answer)
+    # Middleware is built at the first request, when all routes are there.
+    app.add_middleware(DirectRouter, app.routes, expected, _answer)
     app.add_middleware(OpenRequestMiddleware, open_requests)
     return app
 

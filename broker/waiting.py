@@ -26,6 +26,20 @@ async def wait_for_event(event: asyncio.Event, timeout_s: float) -> None:
             await event.wait()
 
 
+def resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+async def wait_for_future(future: asyncio.Future[None], timeout_s: float) -> None:
+    """Waits for the future, and resolves it once the time is up. That is cheaper than a timeout."""
+    timer = future.get_loop().call_later(timeout_s, resolve, future)
+    try:
+        await future
+    finally:
+        timer.cancel()
+
+
 async def patiently(step: Callable[[], Awaitable[_Result]]) -> _Result:
     """Runs a step of start-up, and runs it again while the broker is unavailable, for a minute."""
     deadline = time.monotonic() + START_PATIENCE_S

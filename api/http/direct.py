@@ -1,11 +1,15 @@
-"""Calls the busiest routes without FastAPI's dependency solver, which costs more than they do."""
+"""Calls the busiest routes past FastAPI's router and solver, which cost more than they do."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from starlette.routing import BaseRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .root_path import route_path
 
 _Endpoint = TypeVar("_Endpoint", bound=Callable[..., Awaitable[Response]])
 
@@ -33,3 +37,33 @@ class DirectRoute(APIRoute):
             return await self.endpoint(request, **arguments)
 
         return handle
+
+
+class DirectRouter:
+    """Middleware that serves the `direct` routes. Their `expected` errors go to `answer`."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        routes: Iterable[BaseRoute],
+        expected: tuple[type[Exception], ...],
+        answer: Callable[[Request, Exception], Awaitable[Response]],
+    ) -> None:
+        self._app, self._expected, self._answer = app, expected, answer
+        self._routes = [
+            (each.methods or (), each.path_regex, each.get_route_handler())
+            for each in routes
+            if isinstance(each, DirectRoute) and hasattr(each.endpoint, "is_direct")
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, path = scope["method"], route_path(scope)
+        for methods, pattern, handle in self._routes:
+            if method in methods and (match := pattern.match(path)):
+                scope["path_params"], request = match.groupdict(), Request(scope, receive, send)
+                try:
+                    response = await handle(request)
+                except self._expected as error:
+                    response = await self._answer(request, error)
+                return await response(scope, receive, send)
+        return await self._app(scope, receive, send)

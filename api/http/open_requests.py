@@ -201,7 +201,8 @@ class OpenRequestMiddleware:
         try:
             await self._app(scope, request.receive, request.send)
         finally:
-            request.close()
+            # It refers back to the scope, and a cycle would be left to the garbage collector.
+            scope.pop("open_request").close()
 
 
 def open_request(request: Request) -> OpenRequest:

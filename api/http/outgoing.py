@@ -26,13 +26,13 @@ DIRECT_WRITER = "fairlane.direct_writer"
 
 
 class DirectWriter(Protocol):
-    """Adds to the body of a response that has begun, without the ASGI `send` and its `await`."""
+    """Adds to the chunked body of a response, without the ASGI `send` and its `await`."""
 
     def is_ready(self) -> bool:
         """Whether the client is there, and has kept up with what was written."""
         ...
 
-    def write(self, data: bytes) -> None: ...
+    def write_chunk(self, data: bytes) -> None: ...
 
 
 def error_response(

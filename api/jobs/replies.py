@@ -160,7 +160,7 @@ class Replies:
             if not (keeps_up and writer and writer.is_ready()):
                 return False
             if data := stream.frames(start, *job.journal[start:]).text:
-                writer.write(data)
+                writer.write_chunk(data)
                 sent_at = clock()
             start = len(job.journal)
             return True

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
+from ...broker.waiting import wait_for_future
 from ...schemas.jobs import JobState
 
 # Keeps a model's job current while it is waited for, in case it is another replica's.
@@ -18,25 +19,13 @@ class Watchers:
         self._holding = holding or (lambda model, job: nullcontext())
         self._callbacks: dict[str, list[Callable[[], None]]] = {}
 
-    @contextmanager
-    def watching(self, job_id: str, callback: Callable[[], None]) -> Iterator[None]:
-        """Calls back at each change to the job. That is within the fold, so it must not raise."""
-        callbacks = self._callbacks.setdefault(job_id, [])
-        callbacks.append(callback)
-        try:
-            yield
-        finally:
-            callbacks.remove(callback)
-            if not callbacks:
-                del self._callbacks[job_id]
-
     async def changed(
         self, model: str, job: JobState, timeout_s: float, handle: Callable[[], bool] | None = None
     ) -> None:
         """Returns at the job's next change, or when the time is up.
 
-        `handle` is offered each change first. If it returns True the wait goes on, which spares the
-        request a turn of the event loop. What it raises is raised here.
+        `handle` is offered each change first, within the fold. If it returns True the wait goes on,
+        which spares the request a turn of the event loop. What it raises is raised here.
         """
         future = asyncio.get_running_loop().create_future()
 
@@ -47,18 +36,30 @@ class Watchers:
             except Exception as error:
                 future.set_exception(error)
 
-        with suppress(TimeoutError), self.watching(job.id, on_change), self._holding(model, job):
-            async with asyncio.timeout(timeout_s):
-                await future
+        callbacks = self._callbacks.setdefault(job.id, [])
+        callbacks.append(on_change)
+        try:
+            with self._holding(model, job):
+                await wait_for_future(future, timeout_s)
+        finally:
+            callbacks.remove(on_change)
+            if not callbacks:
+                del self._callbacks[job.id]
 
     async def ended(self, model: str, job: JobState, timeout_s: float) -> None:
         """Returns when the job ends, the time is up, or the replica closes."""
-        until = time.monotonic() + timeout_s
+        until, entries = time.monotonic() + timeout_s, len(job.journal)
+
+        def only_advanced() -> bool:
+            nonlocal entries
+            before, entries = entries, len(job.journal)
+            return entries > before and not (job.ended or self.is_closed)
+
         while not (job.ended or self.is_closed) and (left_s := until - time.monotonic()) > 0:
-            await self.changed(model, job, left_s)
+            await self.changed(model, job, left_s, only_advanced)
 
     def wake(self, job_id: str) -> None:
-        for callback in tuple(self._callbacks.get(job_id, ())):
+        for callback in self._callbacks.get(job_id, ()):
             callback()
 
     def close(self) -> None:

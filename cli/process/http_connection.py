@@ -1,10 +1,11 @@
 """One HTTP connection: uvicorn's, with bounds that hold before any key is known."""
 
 import asyncio
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ...api.http.outgoing import DIRECT_WRITER
 
@@ -15,20 +16,44 @@ _READ_BYTES = 32 * 1024
 _buffer = memoryview(bytearray(_READ_BYTES))
 
 
-class _DirectWriter(NamedTuple):
-    cycle: RequestResponseCycle
+class _ReplyWriter:
+    """The transport for one reply, and its `DirectWriter`.
 
-    def is_ready(self) -> bool:
-        cycle = self.cycle
-        is_blocked = cycle.flow.write_paused or cycle.transport.is_closing()
-        return bool(cycle.chunked_encoding) and not is_blocked
+    The head waits for the body until the loop's next turn, so that one system call sends both.
+    """
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
+        self.transport, self._flow, self.is_closing = transport, flow, transport.is_closing
+        # None until the head has come.
+        self._unsent: bytes | None = None
 
     def write(self, data: bytes) -> None:
-        self.cycle.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if self._unsent is None:
+            self._unsent = data
+            asyncio.get_running_loop().call_soon(self._flush)
+        else:
+            data, self._unsent = self._unsent + data, b""
+            self.transport.write(data)
+
+    def close(self) -> None:
+        self._flush()
+        self.transport.close()
+
+    def is_ready(self) -> bool:
+        return not (self._unsent or self._flow.write_paused or self.is_closing())
+
+    def write_chunk(self, data: bytes) -> None:
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+    def _flush(self) -> None:
+        if self._unsent and not self.is_closing():
+            self.write(b"")
 
 
 class _Http(HttpToolsProtocol):
     """uvicorn's protocol, with bounds on the time and the size of a request's head.
+
+    The bound on time is uvicorn's keep-alive timer, which here runs until a head is whole.
 
     uvicorn loses the body of a request that offers to switch protocols, as Java's HttpClient does
     with `Upgrade: h2c`, because its parser stops at the end of such a head. So that head is parsed
@@ -36,15 +61,16 @@ class _Http(HttpToolsProtocol):
     """
 
     _head_bytes: int | None = None
-    _head_timer: asyncio.TimerHandle | None = None
     _head_to_repeat = b""
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         super().connection_made(transport)
-        self._expect_head()
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_timer()
+        self._unset_keepalive_if_required()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -52,7 +78,6 @@ class _Http(HttpToolsProtocol):
             if self._head_bytes > _MAX_HEAD_BYTES:
                 return self.send_400_response(f"The headers are above {_MAX_HEAD_BYTES} bytes.")
             self._head_bytes += len(data)
-        self._unset_keepalive_if_required()
         self._parse(data)
         cycle = self.cycle
         if cycle and cycle.more_body and cycle.body and not cycle.response_complete:
@@ -69,19 +94,15 @@ class _Http(HttpToolsProtocol):
             self._head_to_repeat = self._plain_head()
             return
         self._head_bytes = None
-        self._stop_timer()
+        self._unset_keepalive_if_required()
         super().on_headers_complete()
-        self.scope["extensions"] = {DIRECT_WRITER: cast(Any, _DirectWriter(self.cycle))}
+        if self.scope["method"] != "HEAD":
+            writer = self.cycle.transport = cast(Any, _ReplyWriter(self.transport, self.flow))
+            self.scope["extensions"] = {DIRECT_WRITER: writer}
 
     def on_message_complete(self) -> None:
         if not self._head_to_repeat:
             super().on_message_complete()
-
-    def on_response_complete(self) -> None:
-        is_last = not self.pipeline
-        super().on_response_complete()
-        if is_last and not self.transport.is_closing():
-            self._expect_head()
 
     def _parse(self, data: bytes) -> None:
         while True:
@@ -102,14 +123,6 @@ class _Http(HttpToolsProtocol):
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         fields = (b"%b: %b\r\n" % field for field in self.headers if field[0] != b"upgrade")
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(fields))
-
-    def _expect_head(self) -> None:
-        self._stop_timer()
-        self._head_timer = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
-
-    def _stop_timer(self) -> None:
-        if self._head_timer:
-            self._head_timer.cancel()
 
 
 class Connection(asyncio.BufferedProtocol):

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from fairlane.cli.process.http_connection import _DirectWriter
+from fairlane.cli.process.http_connection import _ReplyWriter
 from fairlane.cli.process.http_server import HttpServer, Listener
 from fairlane.core.folds.fold import fold
 from fairlane.protocols.choices import JobStream
@@ -113,13 +113,13 @@ async def deltas(reader):
 def test_a_reader_is_written_to_directly_while_it_keeps_up_and_else_buffers_nothing(
     tmp_path, tiny_model_files, monkeypatch
 ):
-    write, backlogs = _DirectWriter.write, []
+    write, backlogs = _ReplyWriter.write_chunk, []
 
     def noting(writer, data):
-        backlogs.append(writer.cycle.transport.get_write_buffer_size())
+        backlogs.append(writer.transport.get_write_buffer_size())
         write(writer, data)
 
-    monkeypatch.setattr(_DirectWriter, "write", noting)
+    monkeypatch.setattr(_ReplyWriter, "write_chunk", noting)
 
     async def play():
         async with replica(tmp_path, tiny_model_files) as client, job_stream(client) as opened:
