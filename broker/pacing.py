@@ -7,10 +7,11 @@ far less. So a busy process makes few requests with many records in each. An idl
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ..schemas.errors import BrokerUnavailable
 from .log import WRITE_TIMEOUT_S, Log, Position
-from .waiting import wait_for_event
+from .waiting import resolve, wait_for_event, wait_for_future
 
 # The time between fetches while nothing urgent is awaited, and while something is. One worker
 # writes less often than the first figure. In a larger fleet a record is nearly always waiting.
@@ -74,9 +75,8 @@ class Writes:
 
     def __init__(self, log: Log) -> None:
         self._log = log
-        # With their sizes. A write cannot be called back, so it stays when its caller gives up.
-        self._in_flight: dict[asyncio.Future[Position], int] = {}
-        self._bytes = 0
+        # A write cannot be called back, so it still counts when its caller has given up.
+        self._in_flight = self._bytes = 0
         self._next: tuple[asyncio.Event, asyncio.TimerHandle] | None = None
 
     async def next_group(self) -> None:
@@ -89,18 +89,24 @@ class Writes:
     async def send(self, topic: str, value: bytes, key: bytes | None) -> Position:
         if self._bytes + len(value) > MAX_UNACKNOWLEDGED_BYTES:
             raise BrokerUnavailable("too many writes await acknowledgement")
-        write = asyncio.wrap_future(self._log.append(topic, value, key))
-        write.add_done_callback(self._settle)
-        self._in_flight[write], self._bytes = len(value), self._bytes + len(value)
-        await asyncio.wait([write], timeout=WRITE_TIMEOUT_S)
+        loop, write = asyncio.get_running_loop(), self._log.append(topic, value, key)
+        self._in_flight, self._bytes = self._in_flight + 1, self._bytes + len(value)
+        is_over = loop.create_future()
+
+        def on_done(_: object) -> None:
+            # The loop may have closed.
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._settle, len(value), is_over)
+
+        write.add_done_callback(on_done)
+        await wait_for_future(is_over, WRITE_TIMEOUT_S)
         if not write.done():
             raise BrokerUnavailable("a write was not acknowledged in time")
         return write.result()
 
-    def _settle(self, write: asyncio.Future[Position]) -> None:
-        # Taken here, since its caller may be gone.
-        write.exception()
-        self._bytes -= self._in_flight.pop(write)
+    def _settle(self, size: int, is_over: asyncio.Future[None]) -> None:
+        resolve(is_over)
+        self._in_flight, self._bytes = self._in_flight - 1, self._bytes - size
         if not self._in_flight:
             self._release()
 
