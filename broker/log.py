@@ -4,7 +4,7 @@ A partition is one ordered sequence. Wherever a method takes a topic's name, tha
 first partition, and `partition_name` gives a name for any other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -75,7 +75,7 @@ class Reader(Protocol):
 
 
 class Log(Protocol):
-    """A thread-safe log. All but `append` block, and raise `BrokerUnavailable` if it is away."""
+    """A thread-safe log. All but appends block, and raise `BrokerUnavailable` if it is away."""
 
     def ensure(self, topics: Sequence[Topic]) -> None:
         """Create the topics and partitions that are missing. Raises `FatalError` if unfit."""
@@ -94,6 +94,10 @@ class Log(Protocol):
         for as long as the broker is away.
         """
         ...
+
+    def hold_appends(self) -> Callable[[], None]:
+        """Lets the next appends wait to share a request, until the returned function is called."""
+        return lambda: None
 
     def reader(self, offsets: dict[str, int]) -> Reader:
         """Follow topics from the given offsets, or from their start if those are gone."""

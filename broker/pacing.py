@@ -77,11 +77,13 @@ class Writes:
         self._log = log
         # A write cannot be called back, so it still counts when its caller has given up.
         self._in_flight = self._bytes = 0
+        # Whether this turn of the event loop has writes, which go together in the next.
+        self._is_holding = False
         self._next: tuple[asyncio.Event, asyncio.TimerHandle] | None = None
 
     async def next_group(self) -> None:
         """Waits for the writes in flight, so that those which come meanwhile share a request."""
-        if self._in_flight:
+        if self._in_flight and not self._is_holding:
             loop = asyncio.get_running_loop()
             self._next = self._next or (asyncio.Event(), loop.call_later(_LINGER_S, self._release))
             await self._next[0].wait()
@@ -89,7 +91,11 @@ class Writes:
     async def send(self, topic: str, value: bytes, key: bytes | None) -> Position:
         if self._bytes + len(value) > MAX_UNACKNOWLEDGED_BYTES:
             raise BrokerUnavailable("too many writes await acknowledgement")
-        loop, write = asyncio.get_running_loop(), self._log.append(topic, value, key)
+        loop = asyncio.get_running_loop()
+        if not self._is_holding:
+            self._is_holding = True
+            loop.call_soon(self._send_held, self._log.hold_appends())
+        write = self._log.append(topic, value, key)
         self._in_flight, self._bytes = self._in_flight + 1, self._bytes + len(value)
         is_over = loop.create_future()
 
@@ -103,6 +109,10 @@ class Writes:
         if not write.done():
             raise BrokerUnavailable("a write was not acknowledged in time")
         return write.result()
+
+    def _send_held(self, send: Callable[[], None]) -> None:
+        self._is_holding = False
+        send()
 
     def _settle(self, size: int, is_over: asyncio.Future[None]) -> None:
         resolve(is_over)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
@@ -96,6 +96,9 @@ class KafkaLog(Log):
     def append(self, topic: str, value: bytes, key: bytes | None = None) -> Future[Position]:
         self._producer.send(topic, value, key, future := Future[Position]())
         return future
+
+    def hold_appends(self) -> Callable[[], None]:
+        return self._producer.hold()
 
     def reader(self, offsets: dict[str, int]) -> "_KafkaReader":
         with translated():

@@ -6,7 +6,7 @@ a time-out while it asks for an id. So any failed write replaces it with a new o
 
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -55,6 +55,22 @@ class Producer:
     def send(self, topic: str, value: bytes, key: bytes | None, future: Future[Position]) -> None:
         with self._lock:
             self._send(_Write(topic, value, key, future))
+
+    def hold(self) -> Callable[[], None]:
+        """Leaves the client's thread asleep until the returned function is called.
+
+        The first write of a group would wake it, and go in a request of its own.
+        """
+        if (client := self._client) is None:
+            return lambda: None
+        sender = client._sender
+        sender.wakeup = lambda: None
+
+        def wake() -> None:
+            vars(sender).pop("wakeup", None)
+            sender.wakeup()
+
+        return wake
 
     def close(self) -> None:
         with self._lock:

@@ -51,6 +51,7 @@ def slow_writes():
     """Writes, and the futures by which a test acknowledges them."""
     sent = []
     log = SimpleNamespace(append=lambda *_: sent.append(Future()) or sent[-1])
+    log.hold_appends = lambda: lambda: None
     return pacing.Writes(log), sent
 
 
