@@ -26,24 +26,25 @@ class Publisher:
         self._events = events
         self._model = model
         self._on_lost = on_lost
-        self._waiting: dict[str, Attempt] = {}
+        # By job, the attempts whose output goes into the next record.
+        self.waiting: dict[str, Attempt] = {}
         self._due = asyncio.Event()
         self._writing = asyncio.Lock()
         self._written_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, attempt: Attempt) -> None:
-        self._waiting[attempt.job.id] = attempt
+        self.waiting[attempt.job.id] = attempt
         if attempt.is_pressing:
             self._due.set()
 
     def discard(self, attempt: Attempt) -> None:
-        self._waiting.pop(attempt.job.id, None)
+        self.waiting.pop(attempt.job.id, None)
         self._spiller.discard(attempt)
 
     def end_step(self, now: float) -> None:
         """Publishes a step's output, or holds it briefly if a record has just been written."""
-        if not self._waiting:
+        if not self.waiting:
             return
         if abs(now - self._written_at) >= _EVERY_S:
             self._due.set()
@@ -69,7 +70,7 @@ class Publisher:
             if self._timer:
                 self._timer.cancel()
                 self._timer = None
-            attempts, self._waiting = list(self._waiting.values()), {}
+            attempts, self.waiting = list(self.waiting.values()), {}
             now = self._written_at = self._events.status.now()
             drained = {attempt: attempt.drain(now) for attempt in attempts}
             direct = {

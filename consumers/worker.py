@@ -163,13 +163,13 @@ class Worker:
         for scored in report.scored:
             if attempt := self._live_attempt(scored.id, TextAttempt):
                 attempt.score(scored)
-        for token in report.tokens:
-            if (attempt := self._live_attempt(token.id, TextAttempt)) is None:
-                continue
-            dispatcher.charge(token.id.job, 0, 1, now)
-            if attempt.take(token, now) and not token.finish_reason:
+        live = [(t, a) for t in report.tokens if (a := self._live_attempt(t.id, TextAttempt))]
+        dispatcher.charge_tokens([token.id.job for token, _ in live], now)
+        for token, attempt in live:
+            if (is_over := attempt.take(token, now)) and not token.finish_reason:
                 stopped.append(token.id)
-            self._after_output(attempt, now)
+            if is_over or token.id.job not in self._publisher.waiting:
+                self._after_output(attempt, now)
         for summary in report.summaries:
             if attempt := self._live_attempt(summary.id, TextAttempt):
                 dispatcher.charge(summary.id.job, 0, attempt.summarise(summary), now)

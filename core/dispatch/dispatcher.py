@@ -1,6 +1,7 @@
 """Decides which waiting jobs a worker claims. Pure: events and the time arrive as arguments."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, takewhile
 
 from ...schemas import wire
@@ -124,6 +125,16 @@ class Dispatcher:
             holding.prefill_left = max(0, holding.prefill_left - prompt_tokens)
             holding.generated += output_tokens
             holding.progressed_at = now
+
+    def charge_tokens(self, job_ids: Iterable[str], now: float) -> None:
+        """Charges one output token for each id, and the ledger only once for each flow."""
+        flows: list[Flow] = []
+        for holding in filter(None, map(self.held.get, job_ids)):
+            flows.append(holding.standing.flow)
+            holding.generated += 1
+            holding.progressed_at = now
+        for flow, tokens in Counter(flows).items():
+            self.ledger.charge(flow, 0, tokens)
 
     def skip(self, job_id: str, prompt_tokens: int) -> None:
         """Counts prompt tokens as done without charge, because the prefix cache held them."""
