@@ -25,11 +25,11 @@ class _Semaphores:
 
 
 class Threads:
-    """A tenant has half of them at most, and so waits behind its own work, not another's."""
+    """A pool of which one tenant gets half at most. Tenants use a single thread in rotation."""
 
     def __init__(self, count: int, name: str) -> None:
         self._pool = ThreadPoolExecutor(count, name)
-        self._places = _Semaphores(count // 2)
+        self._places = _Semaphores(max(1, count // 2))
 
     async def run(
         self, tenant: str, work: Callable[[], _Result], check: Callable[[], None] = lambda: None

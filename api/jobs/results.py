@@ -18,6 +18,8 @@ from .lookup import Found
 
 # A shorter job's reply is put together on the event loop.
 _INLINE_TOKENS = 2000
+# Longer jobs share one thread. Two busy threads pass the GIL between them, past the event loop.
+_LONG_TOKENS = 32_000
 
 
 class Results:
@@ -25,6 +27,7 @@ class Results:
         self.tickets = tickets
         self.files = files
         self.threads = threads
+        self._for_long_jobs = Threads(1, "read-long")
         # A batch's rows are collected in about the order in which they were written.
         self._blocks = BlockCache(files)
 
@@ -67,4 +70,5 @@ class Results:
             work += sum(job.positions) + (job.spec.prefill_tokens if source.options.echo else 0)
         if work <= _INLINE_TOKENS:
             return reply(source)
-        return await self.threads.run(job.spec.tenant, lambda: reply(source))
+        threads = self.threads if work <= _LONG_TOKENS else self._for_long_jobs
+        return await threads.run(job.spec.tenant, lambda: reply(source))
