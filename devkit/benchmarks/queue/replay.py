@@ -42,6 +42,7 @@ class Replay:
         self.tokens = 0
         self._model = model
         self._per_flush = tokens_per_flush
+        self._began_at = time.time()
         self._rng = random.Random(0)
         self._numbers: dict[str, int] = {}
         self._words = [(n, model.tokenizer.decode([n])) for n in range(200, 20_000, 3)]
@@ -71,6 +72,7 @@ class Replay:
             accepted(self._model, job_id, OUTPUT_TOKENS),
             lane=Lane.INTERACTIVE,
             priority=0,
+            sent_at=self._began_at + at_s,
             ticket_offset=len(self._numbers),
             prompt_lengths=(PROMPT_TOKENS,),
             stream=True,
