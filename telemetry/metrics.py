@@ -1,12 +1,14 @@
 """Prometheus metrics. They come from the fold, so each replica reports the whole deployment."""
 
-from collections import Counter, defaultdict
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import prometheus_client
-from prometheus_client import Histogram, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from ..core.folds.progress import Progress
 from ..schemas import wire
@@ -74,6 +76,7 @@ _OUTCOMES = [
 
 # Each is a replica's own, and not the deployment's.
 _OWN = "fairlane_refusals"
+_SUM = "sum"
 _PEERS_REMEMBERED = 1000
 
 # What one replica has counted: a sample's name and its labels' values, and its value.
@@ -92,22 +95,16 @@ class ReplicaState(NamedTuple):
 
 class Metrics:
     def __init__(self, models: Iterable[str]) -> None:
-        prometheus_client.disable_created_metrics()
-        # Plain counts, since some are raised for every token.
-        self._counts: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
+        # Plain counts, since some are raised for every token. After its labels, a histogram's key
+        # has `_SUM` or the number of a bucket.
+        self._counts: dict[str, dict[tuple[str, ...], float]] = defaultdict(
+            lambda: defaultdict(int)
+        )
         self._models = set(models)
         # What peers have counted in the partitions that they speak for, and each one's last word.
         self._of_peers: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
         self._last_heard: dict[str, dict[tuple[str, ...], float]] = {}
-        self._histograms = {
-            name: Histogram(name, text, _LANE, buckets=buckets, registry=None)
-            for name, (text, buckets) in _HISTOGRAMS.items()
-        }
-        # Each histogram's series, by its name, model and lane. `labels` is slow to find them.
-        self._series: dict[tuple[str, tuple[str, str]], Histogram] = {}
         for lane in ((model, each.value) for model in self._models for each in Lane):
-            for name, histogram in self._histograms.items():
-                self._series[name, lane] = histogram.labels(*lane)
             for name in (name for name, (_, labels) in _COUNTERS.items() if labels == _LANE):
                 self._counts[name][lane] = 0
             self._counts["fairlane_refusals"][*lane, "capacity"] = 0
@@ -145,14 +142,12 @@ class Metrics:
             self._measure(lane, "request_prefill_time", job.started_at, job.began_at)
 
     def totals(self) -> Totals:
-        totals: Totals = [
+        return [
             ((name, *labels), count)
             for name, counts in self._counts.items()
             for labels, count in counts.items()
             if name != _OWN
         ]
-        samples = (s for h in self._histograms.values() for f in h.collect() for s in f.samples)
-        return totals + [((s.name, *s.labels.values()), s.value) for s in samples if s.value]
 
     def absorb(self, peers: Mapping[str, Totals]) -> None:
         """Adds the growth in peers' totals, so that no counter falls when a peer has gone."""
@@ -169,12 +164,7 @@ class Metrics:
         self, reports: list[ModelReport], replica: ReplicaState, tenant: str | None
     ) -> bytes:
         """Prometheus's text for the models in `reports`. With `tenant`, only that one's usage."""
-        families = [*self._counters(tenant), *_gauges(reports, replica)]
-        for family in (each for h in self._histograms.values() for each in h.collect()):
-            for index, sample in enumerate(family.samples):
-                more = self._of_peers[sample.name].get(tuple(sample.labels.values()), 0)
-                family.samples[index] = sample._replace(value=sample.value + more)
-            families.append(family)
+        families = [*self._counters(tenant), *self._histograms(), *_gauges(reports, replica)]
         shown = {None, *(each.model for each in reports)}
         for family in families:
             family.samples = [s for s in family.samples if s.labels.get("model_name") in shown]
@@ -203,7 +193,7 @@ class Metrics:
                 ("prompt", job.prompt_tokens),
                 ("generation", job.output_tokens),
             ):
-                self._series[f"vllm:request_{name}_tokens", lane].observe(tokens)
+                self._observe(f"vllm:request_{name}_tokens", lane, tokens)
 
     def _measure(
         self,
@@ -214,15 +204,32 @@ class Metrics:
         per: int = 1,
     ) -> None:
         if since is not None and until is not None:
-            self._series[f"vllm:{name}_seconds", lane].observe(max(0.0, until - since) / per)
+            self._observe(f"vllm:{name}_seconds", lane, max(0.0, until - since) / per)
+
+    def _observe(self, histogram: str, lane: tuple[str, str], value: float) -> None:
+        counts, (_, bounds) = self._counts[histogram], _HISTOGRAMS[histogram]
+        counts[*lane, str(bisect_left(bounds, value))] += 1
+        counts[*lane, _SUM] += value
+
+    def _count(self, name: str, *key: str) -> float:
+        return self._counts[name].get(key, 0) + self._of_peers[name].get(key, 0)
+
+    def _histograms(self) -> Iterator[Metric]:
+        for name, (text, bounds) in _HISTOGRAMS.items():
+            family = HistogramMetricFamily(name, text, labels=_LANE)
+            ends = [*(str(float(each)) for each in bounds), "+Inf"]
+            for lane in ((model, each.value) for model in self._models for each in Lane):
+                counts = accumulate(self._count(name, *lane, str(n)) for n in range(len(ends)))
+                buckets = list(zip(ends, counts, strict=True))
+                family.add_metric(lane, buckets, self._count(name, *lane, _SUM))
+            yield family
 
     def _counters(self, tenant: str | None) -> Iterator[Metric]:
         for name, (text, labels) in _COUNTERS.items():
             family = CounterMetricFamily(name, text, labels=labels)
-            own, others = self._counts[name], self._of_peers[name]
-            for values in {**own, **others}:
+            for values in self._counts[name] | self._of_peers[name]:
                 if labels != _TENANT or tenant in (None, values[1]):
-                    family.add_metric(values, own[values] + others.get(values, 0))
+                    family.add_metric(values, self._count(name, *values))
             yield family
 
 

@@ -99,6 +99,8 @@ def _context(traceparent: str | None) -> Context:
 
 
 def _traceparent(span: trace.Span) -> str | None:
+    if not span.get_span_context().is_valid:
+        return None
     carrier: dict[str, str] = {}
     _PROPAGATOR.inject(carrier, trace.set_span_in_context(span, Context()))
     return carrier.get("traceparent")

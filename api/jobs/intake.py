@@ -83,9 +83,10 @@ class Intake:
         address, digest = keyed or (self.overview.place(prepared), None)
         counted = self._counted(model.name, lane)
         with counted, traces.submission(prepared.traceparent, address.id) as traceparent:
-            traced = dataclasses.replace(prepared, traceparent=traceparent)
+            if traceparent != prepared.traceparent:
+                prepared = dataclasses.replace(prepared, traceparent=traceparent)
             with self.budgets.reserve(prepared.caller.tenant, address.id, prepared.rendered):
-                found = await self._accept(traced, address, digest)
+                found = await self._accept(prepared, address, digest)
         log_job(found.job, "accepted", request_id=prepared.rendered.options.request_id)
         return found
 
