@@ -1,6 +1,7 @@
 """What stands between a client and the routes: the connection, CORS and a proxy's prefix."""
 
 import asyncio
+import gc
 import json
 import re
 from contextlib import asynccontextmanager
@@ -9,6 +10,7 @@ import httpx
 import pytest
 
 from fairlane.api.http.cors import allow_origins
+from fairlane.api.http.open_requests import OpenRequest
 from fairlane.api.http.root_path import under_root_path
 from fairlane.api.jobs.catalog import Catalog
 from fairlane.cli.process import http_connection
@@ -34,9 +36,10 @@ def with_app(tmp_path, tiny_model_files):
 
 
 @asynccontextmanager
-async def connections(app):
+async def connections(app, head_timeout_s=75):
     listener, writers = Listener("127.0.0.1", 0), []
     server = HttpServer(app, listener)
+    server.config.timeout_keep_alive = head_timeout_s
 
     async def send(text):
         reader, writer = await asyncio.open_connection(*listener.socket.getsockname())
@@ -100,6 +103,36 @@ def test_an_offer_to_upgrade_lifts_no_bound(with_app):
             ]:
                 reader, _ = await send(text)
                 assert int((await reader.readline()).split()[1]) == status, text[:200]
+
+
+def test_a_head_has_a_time_limit_which_ends_when_it_is_whole(with_app):
+    @with_app
+    async def _(app):
+        async with connections(app, head_timeout_s=0.3) as send:
+            slow_body, rest = await send(post("Connection: close\r\n", 2)[:-1])
+            silent, _ = await send("")
+            second_head, writer = await send("GET /health HTTP/1.1\r\n\r\n")
+            assert b" 200 " in await second_head.readline()
+            writer.write(b"GET /health HTTP/1.1\r\nHost")
+            assert b"HTTP" not in await silent.read() + await second_head.read()
+            rest.write(b"}")
+            assert b'"count":2' in await slow_body.read()
+
+
+def test_requests_leave_no_cycles_for_the_garbage_collector(with_app, request):
+    @with_app
+    async def _(app):
+        request.addfinalizer(gc.enable)
+        gc.disable()
+        before = sum(type(each) is OpenRequest for each in gc.get_objects())
+        job = json.dumps({"url": "/v1/completions", "body": {"prompt": "Hi"}})
+        async with connections(app) as send:
+            reader, _ = await send(
+                f"POST /v1/jobs HTTP/1.1\r\nContent-Length: {len(job)}\r\n\r\n{job}"
+                "HEAD /health HTTP/1.1\r\n\r\nGET /health HTTP/1.1\r\nConnection: close\r\n\r\n"
+            )
+            assert re.findall(rb"HTTP/1.1 (\d+)", await reader.read()) == [b"202", b"405", b"200"]
+        assert sum(type(each) is OpenRequest for each in gc.get_objects()) <= before
 
 
 def test_only_the_allowed_origins_may_read_replies(with_app, monkeypatch):

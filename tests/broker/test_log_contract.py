@@ -63,6 +63,16 @@ def test_appends_land_in_call_order_with_the_stamps_that_readers_see(log, unique
     assert before - 0.01 <= records[0].at <= records[-1].at <= time.time()
 
 
+def test_held_appends_land_once_released_and_later_ones_are_not_held(log, unique):
+    # An API replica and a worker in one process hold the same log.
+    releases = [log.hold_appends(), log.hold_appends()]
+    futures = [log.append(unique, b"%d" % n) for n in range(3)]
+    for release in releases:
+        release()
+    assert [future.result().offset for future in futures] == [0, 1, 2]
+    assert log.append(unique, b"3").result(20).offset == 3
+
+
 def test_another_connection_reads_from_the_middle(log, connect, unique):
     for value in (b"a", b"b", b"c"):
         log.append(unique, value).result()

@@ -86,3 +86,20 @@ def test_unacknowledged_writes_are_bounded_even_when_their_callers_give_up():
         assert await waits(asyncio.create_task(writes.send("t", b"x", None)))
 
     asyncio.run(play())
+
+
+def test_the_writes_of_one_turn_are_handed_to_the_log_together():
+    async def play():
+        calls = []
+        log = SimpleNamespace(
+            append=lambda *_: calls.append("append") or Future(),
+            hold_appends=lambda: calls.append("hold") or (lambda: calls.append("release")),
+        )
+        writes = pacing.Writes(log)
+        for count in (3, 1):
+            sends = [asyncio.create_task(writes.send("t", b"", None)) for _ in range(count)]
+            assert await waits(sends[0])
+            assert calls == ["hold", *["append"] * count, "release"]
+            calls.clear()
+
+    asyncio.run(play())

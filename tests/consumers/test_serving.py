@@ -239,7 +239,8 @@ def test_chat_overtakes_a_running_report_which_keeps_its_progress(real):
 def test_backlogged_lanes_are_claimed_by_their_share_of_tokens(api):
     # Batch jobs are half the size of standard ones, so weights of 4 to 1 mean 2 jobs to 1.
     sizes = {"standard": {"prompt": [9] * 40, "max_tokens": 8}, "batch": {"prompt": [9] * 20}}
-    worker = f"/admin/workers/{api.queue()['workers'][0]['id']}"
+    # After an earlier test has advanced the clock, the worker is missing until its next heartbeat.
+    worker = f"/admin/workers/{eventually(lambda: api.queue()['workers'])[0]['id']}"
     api.post(f"{worker}/drain").raise_for_status()
     jobs = [api.submit(sizes[lane], lane=lane) for lane in sizes for _ in range(45)]
     api.post(f"{worker}/resume").raise_for_status()
