@@ -33,6 +33,7 @@ from .queue.partitions import conversations, one_gpu, simulated_fleet, token_byt
 from .queue.queue_cost import queue_cost
 from .queue.queueing import first_token, job_rate, races, streams, takeover
 from .queue.usage import usage_query
+from .reruns import rerun
 from .rig import MODEL, RESULTS, Rig, console
 from .scheduling.neighbours import neighbours, neighbours_quick
 from .scheduling.scheduled import start_at
@@ -47,6 +48,7 @@ _OF_AN_EMBEDDER = (embed, embed_memory)
 _OF_AN_UPSTREAM = (upstream, upstream_mixed)
 _OF_THE_QUEUE = (queue_cost, first_token, job_rate, streams, races, takeover, history, batch_size)
 _OF_TIME = (start_at,)
+_OF_REPORTS = (rerun,)
 _OF_PARTITIONS = (token_bytes, fold_rate, following, one_gpu, conversations, simulated_fleet)
 _OF_A_CROWD = (neighbours, neighbours_quick, poll_cost, stalls, stalled_bodies, usage_query)
 
@@ -61,6 +63,7 @@ def main() -> None:
         _OF_AN_UPSTREAM,
         _OF_THE_QUEUE,
         _OF_TIME,
+        _OF_REPORTS,
         _OF_PARTITIONS,
         _OF_A_CROWD,
     )
