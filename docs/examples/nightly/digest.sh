@@ -5,10 +5,10 @@ exec fairlane run \
   --prompt-file "$(dirname "$0")/prompt.txt" --schema "$(dirname "$0")/schema.json" \
   -o classified.csv \
   --group-by topic --reduce-output digest.md \
-  --reduce 'Support tickets about {topic}:
+  --reduce 'Customers reported these {topic} problems:
 
 {answers}
 
-In two or three sentences, tell the support team what the main problems in these tickets are.' \
+Summarise them in one short paragraph, starting with the most common problem.' \
   --start-at 02:00 --finish-by 08:00 \
   "$@"
