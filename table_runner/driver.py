@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..schemas.errors import FatalError, ServiceError
@@ -52,6 +52,7 @@ class Driver:
     list_models: Callable[[], ServedModels]
     is_failure: Callable[[Json], bool]
     schedule: Schedule
+    _rows_left: dict[str | None, int] = field(default_factory=dict)
 
     def run(self, show: Show, is_trial: bool = False) -> None:
         """Blocks until every request has a result.
@@ -60,10 +61,10 @@ class Driver:
         """
         batches = self._resume(is_trial)
         began, has_room, is_held_back = time.monotonic(), True, False
-        left = self.round.left()[1]
         while batches or has_room:
             if has_room:
                 is_held_back, has_room = not self._send(batches), False
+                self._rows_left = self.round.rows_left_by_batch()
             under_way: dict[PendingBatch, Json] = {}
             for pending in batches.copy():
                 if (batch := self._poll(pending)) and batch["status"] not in ENDINGS:
@@ -71,8 +72,8 @@ class Driver:
                     continue
                 batches.remove(pending)
                 _check_ending(batch, is_unmixed=self._gather(pending, batch))
-                has_room, left = True, self.round.left()[1]
-            show(self._status(left, under_way, is_held_back))
+                has_room, self._rows_left = True, self.round.rows_left_by_batch()
+            show(self._status(under_way, is_held_back))
             if batches and not has_room:
                 waited_s = time.monotonic() - began
                 time.sleep(min(max(waited_s / 20, _QUICKEST_POLL_S), _SLOWEST_POLL_S))
@@ -93,10 +94,9 @@ class Driver:
             if pending.round != self.round.number:
                 continue
             # A run that was cut off just as it made a batch finds it by asking again.
-            with suppress(ServiceError):
-                pending = (
-                    self._create(pending) if pending.file_id and not pending.batch_id else pending
-                )
+            if pending.file_id and not pending.batch_id:
+                with suppress(ServiceError):
+                    pending = self._create(pending)
             if pending.batch_id and self.round.resume(pending):
                 (resumed if self._reschedule(pending) else unwanted).append(pending)
             elif not is_trial:
@@ -187,12 +187,12 @@ class Driver:
         delete_files(self.service, [*files, pending.file_id])
         return is_unmixed
 
-    def _status(self, left: int, under_way: dict[PendingBatch, Json], is_held_back: bool) -> Status:
-        done = self.round.total - left
+    def _status(self, under_way: dict[PendingBatch, Json], is_held_back: bool) -> Status:
+        done = self.round.total - sum(self._rows_left.values())
         for pending, batch in under_way.items():
             counts = batch["request_counts"]
             if ended := counts["completed"] + counts["failed"]:
-                done += self.round.left(pending)[1] * ended // counts["total"]
+                done += self._rows_left.get(pending.name, 0) * ended // counts["total"]
         verdicts = {batch["on_track"] for batch in under_way.values()}
         ends = [batch["expected_end_at"] for batch in under_way.values()]
         is_known = bool(under_way) and not is_held_back

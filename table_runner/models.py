@@ -46,16 +46,14 @@ class ServedModel(msgspec.Struct, frozen=True):
         return is_known or (self.root, self.service) == (other.root, other.service)
 
     def still_is(self, now: "ServedModel") -> bool:
-        """Whether all that answers under this name `now` already did when this was listed.
+        """Whether this is still the model that is served `now` under its name.
 
-        Where workers differ, a part has each one's digest. One of them leaving changes nothing.
+        Workers of several precisions may share a queue. One kind leaving changes nothing.
         """
-        stayed = {
-            part: ours
-            for part, ours in self.fingerprint.items()
-            if ours and set((now.fingerprint.get(part) or "").split("+")) <= set(ours.split("+"))
-        }
-        return self.is_same(replace(now, fingerprint=now.fingerprint | stayed))
+        ours, theirs = (each.fingerprint.get("precision") for each in (self, now))
+        if ours and theirs and set(theirs.split("+")) < set(ours.split("+")):
+            now = replace(now, fingerprint=now.fingerprint | {"precision": ours})
+        return self.is_same(now)
 
     def completed_by(self, same: "ServedModel") -> "ServedModel":
         """Adds the digests that only `same` has. The weights' comes and goes with workers."""

@@ -32,7 +32,7 @@ CREATE TEMP TABLE {todo} (
     position INTEGER PRIMARY KEY, key TEXT, url TEXT, model INTEGER, rows INTEGER, batch TEXT
 );
 CREATE INDEX {todo}_by_key ON {todo} (key);
-CREATE INDEX {todo}_by_batch ON {todo} (batch);
+CREATE INDEX {todo}_by_batch ON {todo} (batch, position, rows);
 """
 
 # Sampling may set equal requests apart, so each gets its own key. Counting only the equal ones
@@ -137,11 +137,13 @@ class Round:
         """An SQL condition on a row of `answers`: whether this round needs it."""
         return _USES_ANSWER.format_map(self._tables)
 
-    def left(self, batch: PendingBatch | None = None) -> tuple[int, int]:
-        """How many requests lack an answer, and for how many rows: in all, or in one batch."""
-        query = "SELECT count(*), coalesce(sum(rows), 0) FROM {todo}"
-        found = self._run(f"{query} WHERE batch = ?", batch.name) if batch else self._run(query)
-        return found.fetchone()
+    def left(self) -> tuple[int, int]:
+        """How many requests lack an answer, and for how many rows."""
+        return self._run("SELECT count(*), coalesce(sum(rows), 0) FROM {todo}").fetchone()
+
+    def rows_left_by_batch(self) -> dict[str | None, int]:
+        """The rows that lack an answer, by the name of their batch. None is for the unsent."""
+        return dict(self._run("SELECT batch, sum(rows) FROM {todo} GROUP BY batch"))
 
     def missing(self, at_once: int) -> Iterator[list[Missing]]:
         """The requests that lack an answer, in lists. The caller may `keep` answers in between."""

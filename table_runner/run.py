@@ -182,9 +182,10 @@ class Run:
 
     def _begin(self, schedule: Schedule) -> None:
         """Notes that a run is under way, and takes up what an interrupted one had decided."""
-        schedule.check(time.time())
         progress = self._progress
         last = msgspec.convert(state_of(progress.db, self._state_name) or {}, LastRun)
+        schedule = schedule.continuing(last, self.rows.digest, now := time.time())
+        schedule.check(now)
         fresh_after = None if last.is_finished else last.fresh_after
         if self.is_fresh and fresh_after is None:
             fresh_after = progress.last_answer_id
@@ -192,7 +193,7 @@ class Run:
                 progress.update(pending._replace(model=None))
         self.is_fresh = fresh_after is not None
         self._state = LastRun(
-            schedule=schedule.continuing(last, self.rows.digest, time.time()),
+            schedule=schedule,
             rows_digest=self.rows.digest,
             fresh_after=fresh_after,
             is_finished=False,
@@ -245,10 +246,9 @@ class Run:
         # output's samples are taken only from a trial.
         for folder, is_trial in own + neighbours.lenders(beside, self._recipe()):
             neighbours.borrow(round, folder, with_samples=is_trial)
-        for folder in (
-            old_progress.lenders(self.folder, beside, self._url) if not round.number else ()
-        ):
-            old_progress.borrow(round, folder, self.spec, self._old_salt, self.table.is_failure)
+        if round is self.rows:
+            for folder in old_progress.lenders(self.folder, beside, self._url):
+                old_progress.borrow(round, folder, self.spec, self._old_salt, self.table.is_failure)
 
     def _recipe(self) -> str:
         """A hash of the prompt and settings, by which to pass over unrelated runs' folders."""

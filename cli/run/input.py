@@ -1,6 +1,5 @@
 """From the flags of `fairlane run` to its spec and its schedule."""
 
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -58,14 +57,7 @@ def check_outputs(file: Path, output: Path | None, flags: dict[str, Any]) -> Non
 
 def schedule_of(flags: dict[str, Any]) -> Schedule:
     typed = click.get_current_context().meta.get(TYPED_TIMES)
-    schedule = Schedule(
-        flags["start_at"], flags["finish_by"], typed and repr(sorted(typed.items()))
-    )
-    try:
-        schedule.check(time.time())
-    except SpecError as error:
-        raise click.UsageError(str(error)) from None
-    return schedule
+    return Schedule(flags["start_at"], flags["finish_by"], typed and repr(sorted(typed.items())))
 
 
 def say_encoding(path: Path) -> None:

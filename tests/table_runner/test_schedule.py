@@ -38,7 +38,7 @@ def test_the_same_command_after_its_start_does_not_wait_a_day(hour, rows, ending
 def test_a_repeated_command_collects_the_batch_that_it_scheduled(desk):
     now = time.time()
     desk.interrupt("ab", 1, times=(now + HOUR, now + 5 * HOUR, "typed"))
-    assert desk.run("ab", times=(now + 25 * HOUR, now + 29 * HOUR, "typed")) == ["b"]
+    assert desk.run("ab", times=(now + 25 * HOUR, now + 5 * HOUR, "typed")) == ["b"]
     (batch,) = desk.service.batches.values()
     assert (batch["start_at"], batch["finish_by"]) == (now + HOUR, now + 5 * HOUR)
 
