@@ -1,7 +1,6 @@
 """`fairlane bench`: the load generator."""
 
 import asyncio
-import json
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +10,7 @@ import click
 
 from ..schemas.errors import FatalError
 from .flags import POSITIVE, OutputPath, flag
+from .terminal import write_json
 
 
 @click.command()
@@ -50,8 +50,7 @@ def bench(json_path: Path | None, plot: Path | None, workload: str, **flags: Any
         rows = [(name, tables.spread(result["tokens_per_s"]))]
         console.print(tables.table(f"Workload {workload}", ["", "Output tokens/s"], rows))
     if json_path:
-        with click.open_file(json_path, "w") as file:
-            file.write(json.dumps(result, indent=1) + "\n")
+        write_json(result, json_path)
     if plot:
         from ..bench import plots
 

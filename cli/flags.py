@@ -26,8 +26,11 @@ class ListItem(click.types.StringParamType):
 
 
 class Matching(click.types.StringParamType):
-    def __init__(self, pattern: str, expected: str) -> None:
+    """A value that must match a pattern. `splitter` divides a repeatable flag's variable."""
+
+    def __init__(self, pattern: str, expected: str, splitter: str | None = None) -> None:
         self._pattern, self._expected = pattern, expected
+        self.envvar_list_splitter = splitter  # pyright: ignore[reportAttributeAccessIssue]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         if not re.fullmatch(self._pattern, value):

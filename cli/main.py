@@ -68,7 +68,8 @@ for command in (keys, usage, audit, partitions, topics, bench, simulate):
 
 
 def _pick(kind: type[_Settings], flags: dict[str, Any]) -> _Settings:
-    return kind(**{field.name: flags[field.name] for field in dataclasses.fields(kind)})
+    names = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: flags[name] for name in names & flags.keys()})
 
 
 def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
@@ -102,24 +103,18 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
         raise click.UsageError("with --upstream-mode chat, give --chat-template to the upstream")
     set_up_logs(common.log_format, flags["log_level"])
 
-    place = find_rank(flags["data_parallel_size"], flags["device"]) if worker else WorkerRank()
-    if place.rank:
+    own = find_rank(flags["data_parallel_size"], flags["device"]) if worker else WorkerRank()
+    if own.rank:
         # The first process does these for all.
         common, http = dataclasses.replace(common, config=None), None
     parts = prepare(
-        common, http, None if place.rank else flags.get("probes"), worker and not common.upstream
+        common, http, None if own.rank else flags.get("probes"), worker and not common.upstream
     )
-    # These are filled in for each model.
-    of_model = {
-        "model_folder": "",
-        "pooling": None,
-        "vision": None,
-        "loras": (),
-    }
-    engine = _pick(EngineSettings, flags | of_model) if worker else None
+    # `engines_for` fills in what differs from model to model.
+    engine = _pick(EngineSettings, flags | {"model_folder": ""}) if worker else None
 
     async def work() -> None:
-        await Process(parts).run(http, engine, place)
+        await Process(parts).run(http, engine, own)
 
     # What is loaded by now stays for good, and requests leave few cycles behind.
     gc.freeze()

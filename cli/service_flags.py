@@ -11,22 +11,7 @@ from ..schemas.partitions import MAX_PARTITIONS
 from .flags import FILE, POSITIVE, URL, JsonObject, ListItem, Matching, flag, flag_group
 from .settings import DEFAULT_MAX_BODY_BYTES, DEFAULT_MODEL
 
-
-class _Origin(Matching):
-    envvar_list_splitter = ","
-
-    def __init__(self) -> None:
-        expected = "* or an origin such as https://app.example.com"
-        super().__init__(r"\*|[A-Za-z][A-Za-z0-9+.-]*://[^\s/?#@*]+/?", expected)
-
-
-class _Host(Matching):
-    envvar_list_splitter = ","
-
-    def __init__(self) -> None:
-        super().__init__(r" *[\w.-]+(:\d+)? *", "a host name such as llm.example.com")
-
-
+_ORIGIN = r"\*|[A-Za-z][A-Za-z0-9+.-]*://[^\s/?#@*]+/?"
 _SERVER = r"\s*[^\s,/]+:\d{1,5}\s*"
 
 model_flag = flag(
@@ -218,7 +203,7 @@ http_flags = flag_group(
     flag(
         "--allowed-hosts",
         "A name, beyond localhost, that a service without keys answers to. Repeatable.",
-        type=_Host(),
+        type=Matching(r" *[\w.-]+(:\d+)? *", "a host name such as llm.example.com", splitter=","),
         multiple=True,
         metavar="NAME",
     ),
@@ -260,7 +245,7 @@ http_flags = flag_group(
     flag(
         "--allowed-origins",
         "Let web pages from this origin call the API; * is any. Repeatable.",
-        type=_Origin(),
+        type=Matching(_ORIGIN, "* or an origin such as https://app.example.com", splitter=","),
         multiple=True,
         metavar="ORIGIN",
     ),

@@ -14,7 +14,7 @@ from ..engine.interface import EngineSettings
 from ..schemas.errors import FatalError
 
 # The first process runs its own command line again for each of the others, with this set.
-_PLACE = "_FAIRLANE_PLACE"
+_RANK = "_FAIRLANE_RANK"
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class WorkerRank:
 
 def find_rank(size: int, device: str) -> WorkerRank:
     """A `size` of 0 takes every GPU."""
-    if given := os.environ.get(_PLACE):
+    if given := os.environ.get(_RANK):
         stop_with_parent()
         rank, size, on_cuda = map(int, given.split())
         return WorkerRank(rank, size, bool(on_cuda))
@@ -49,11 +49,11 @@ def find_rank(size: int, device: str) -> WorkerRank:
 
 
 @asynccontextmanager
-async def sibling(place: WorkerRank) -> AsyncIterator[asyncio.subprocess.Process]:
+async def sibling(worker: WorkerRank) -> AsyncIterator[asyncio.subprocess.Process]:
     process = await asyncio.create_subprocess_exec(
         sys.executable,
         *sys.orig_argv[1:],
-        env=os.environ | {_PLACE: f"{place.rank} {place.size} {place.on_cuda:d}"},
+        env=os.environ | {_RANK: f"{worker.rank} {worker.size} {worker.on_cuda:d}"},
         stdin=subprocess.PIPE,
         start_new_session=True,
     )

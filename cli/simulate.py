@@ -1,7 +1,6 @@
 """`fairlane simulate`: try weights and fleet sizes without the fleet."""
 
 import dataclasses
-import json
 import math
 import re
 import time
@@ -15,6 +14,7 @@ from ..schemas.lanes import LANE_ORDER, Lane
 from ..schemas.partitions import MAX_PARTITIONS
 from ..schemas.policy import OPEN_TENANT, Policy
 from .flags import POSITIVE, OutputPath
+from .terminal import write_json
 
 _MAX_WORKERS = 1024
 _MAX_JOBS = 2_000_000
@@ -124,8 +124,7 @@ def simulate(
         if autoscale:
             console.print(scaling_table(report["scaling"]))
     if json_path:
-        with click.open_file(json_path, "w") as file:
-            file.write(json.dumps(reports, indent=1) + "\n")
+        write_json(reports, json_path)
 
 
 def _play(scenario: Scenario, worker_start_s: int | None) -> dict[str, Any]:

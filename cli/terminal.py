@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import click
@@ -15,10 +16,16 @@ def wants_json() -> bool:
     return click.get_current_context().params["as_json"]
 
 
+def write_json(value: object, path: Path | str = "-") -> None:
+    """Writes a value as JSON to a file, or by default to standard output."""
+    with click.open_file(path, "w") as file:
+        click.echo(json.dumps(value, indent=1), file)
+
+
 def print_reply(reply: Any, for_people: Callable[[Any], None] | str) -> None:
     """Prints a reply as JSON if that was asked for, and otherwise a line or by a function."""
     if wants_json():
-        click.echo(json.dumps(reply, indent=1))
+        write_json(reply)
     elif isinstance(for_people, str):
         say(for_people)
     else:
@@ -28,7 +35,7 @@ def print_reply(reply: Any, for_people: Callable[[Any], None] | str) -> None:
 def print_page(page: Any, columns: Sequence[str], row: Callable[[Any], Sequence[object]]) -> None:
     """Prints one page of a list as a table, and says how to get the next."""
     if wants_json():
-        click.echo(json.dumps(page, indent=1))
+        write_json(page)
     elif not page["data"]:
         say("There are none.")
     else:

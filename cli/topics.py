@@ -1,6 +1,5 @@
 """`fairlane topics`: what a deployment needs of a cluster, for those who create it by hand."""
 
-import json
 import shlex
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import click
 from ..broker.topics import Topics
 from .flags import flag
 from .service_flags import model_flag, partitions_flag, prefix_flag, served_name_flag
+from .terminal import write_json
 
 _OF_OUR_TOPICS = ["Read", "Write", "Describe", "DescribeConfigs"]
 
@@ -66,7 +66,7 @@ def topics(
         for kind, name, operations in rights
     ]
     if as_json:
-        click.echo(json.dumps({"topics": needed, "acls": acls}, indent=1))
+        write_json({"topics": needed, "acls": acls})
     else:
         click.echo("\n".join([*map(_creating, needed), *map(_allowing, acls)]))
 

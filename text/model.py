@@ -69,6 +69,8 @@ class Model:
     lora: str | None = None
     # Its adapter's files. A model that is no variant has them if `--model` came with an adapter.
     lora_folder: Path | None = None
+    # tokenizer_config.json, with each named special token as its text.
+    tokenizer_config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def served_name(self) -> str:
@@ -81,9 +83,6 @@ class Model:
         The jobs of such an adapter can still be read.
         """
         return (self.variants.get(lora) or replace(self, lora=lora, variants={})) if lora else self
-
-    # tokenizer_config.json, with each named special token as its text.
-    tokenizer_config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...engine.weights.layouts import E2M1, EightBit, FourBit, Layout, pack_nibbles
-from ...engine.weights.rounding import to_int4, to_int8
+from ...engine.weights.rounding import to_int8
 
 
 def _scaled(rows: Tensor, group: int, largest: float) -> tuple[Tensor, Tensor]:
@@ -21,6 +21,17 @@ def _scaled(rows: Tensor, group: int, largest: float) -> tuple[Tensor, Tensor]:
 def _fp8(rows: Tensor, group: int) -> EightBit:
     levels, scales = _scaled(rows, group, 448)
     return EightBit(levels.to(torch.float8_e4m3fn), scales, group)
+
+
+def to_int4(rows: Tensor) -> FourBit:
+    """Gives each group's largest weight the code for -8, and fits the scale by least squares."""
+    inputs, group = rows.shape[1], 32
+    groups = pad(rows.float(), (0, -inputs % group)).unflatten(1, (-1, group))
+    peaks = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True))
+    levels = (groups * (-8 / peaks)).nan_to_num_(0, 0, 0).round_().clamp_(-8, 7)
+    scales = (groups * levels).sum(dim=2) / levels.square().sum(dim=2).clamp_(min=1)
+    codes = levels.add_(8).to(torch.uint8).flatten(1)[:, :inputs]
+    return FourBit(pack_nibbles(codes), scales.half(), group, inputs)
 
 
 def _with_zeros(rows: Tensor) -> FourBit:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,7 +23,7 @@ from ..weights.stand_in import large_weights, stand_in, stand_ins
 from .config import check_layers, slides
 from .families import FAMILIES, describe
 from .probe import SHORTEST, Probe
-from .runner import Runner, Unavailable, decoder_of
+from .runner import Runner, Unavailable
 from .torch_runner import TorchRunner
 
 logger = logging.getLogger("fairlane.engine")
@@ -31,6 +31,7 @@ logger = logging.getLogger("fairlane.engine")
 # More than a CUDA graph holds, so that the probe takes both of that runner's paths.
 CUDA_PROBE_TOKENS = 560
 
+_Path = TypeVar("_Path")
 _Candidates = Iterator[tuple[str, Callable[[], Runner]]]
 
 
@@ -47,14 +48,14 @@ def choose_runner(model: Any, settings: EngineSettings, limits: Limits, as_cuda:
         max_num_seqs=max(limits.max_num_seqs, 2),
     )
     try:
-        check_layers(decoder_of(model).config)
+        check_layers(model.get_decoder().config)
         if is_fp32 and not as_cuda:
             probe, packer = _packed(model, settings, kernels, length)
         else:
             probe, packer = Probe(model, length), None
         with kernels.exactly() if kernels else nullcontext():
             for name, build in _described(model, settings, limits, packer, as_cuda):
-                if runner := _tried(name, build, probe):
+                if runner := try_fast_path(name, build, probe.agrees):
                     return runner
             return _general(model, probe, packer, as_cuda and settings.cuda_kernels)
     except Exception as error:  # model code that does not fit the hook can fail in any way
@@ -91,7 +92,9 @@ def _packed(
     kinds = {type(each.matrix) for each in weights}
     probe, packer = Probe(model, length, kinds != {Wide}), kernels and Packer(kernels)
     # A tower that no request will use stays in its file.
-    for part in [model] if settings.vision else [model.get_output_embeddings(), decoder_of(model)]:
+    for part in (
+        [model] if settings.vision else [model.get_output_embeddings(), model.get_decoder()]
+    ):
         for weight in (stand_in(module, name) for _, module, name in large_weights(part)):
             if packer:
                 weight.matrix = packer.pack(weight.matrix)
@@ -104,7 +107,7 @@ def _described(
     model: Any, settings: EngineSettings, limits: Limits, packer: Packer | None, as_cuda: bool
 ) -> _Candidates:
     def program() -> Program:
-        return describe(decoder_of(model), model.get_output_embeddings(), limits.max_model_len)
+        return describe(model.get_decoder(), model.get_output_embeddings(), limits.max_model_len)
 
     # Triton is imported only when it is tried, since not every build of torch comes with it.
     def fused(use_graphs: bool) -> Runner:
@@ -112,7 +115,7 @@ def _described(
 
         return FusedRunner(program(), limits, use_graphs)
 
-    if decoder_of(model).config.model_type not in FAMILIES:
+    if model.get_decoder().config.model_type not in FAMILIES:
         return
     if packer:
         yield "the native forward pass", lambda: NativeRunner(program(), packer)
@@ -130,7 +133,7 @@ def _general(model: Any, probe: Probe, packer: Packer | None, wants_triton: bool
         is_right = probe.agrees(runner)
     if not is_right:
         raise NotImplementedError("its output on a packed batch differs from transformers'")
-    if slides(decoder_of(model).config) and not runner.has_window:
+    if slides(model.get_decoder().config) and not runner.has_window:
         raise NotImplementedError("it applies its sliding window outside the attention hook")
 
     def with_triton() -> Runner:
@@ -141,17 +144,20 @@ def _general(model: Any, probe: Probe, packer: Packer | None, wants_triton: bool
 
     if packer:
         runner.name += f", our linear layers{packer.note}"
-    elif wants_triton and _tried("the attention kernels", with_triton, probe):
+    elif wants_triton and try_fast_path("the attention kernels", with_triton, probe.agrees):
         runner.name += ", Triton attention"
     else:
         runner.attention = PagedAttention
     return runner
 
 
-def _tried(name: str, build: Callable[[], Runner], probe: Probe) -> Runner | None:
+def try_fast_path(
+    name: str, build: Callable[[], _Path], agrees: Callable[[_Path], bool]
+) -> _Path | None:
+    """Builds a fast path and checks it against transformers, or logs why it cannot be used."""
     try:
-        if probe.agrees(runner := build()):
-            return runner
+        if agrees(built := build()):
+            return built
         raise Unavailable("their output differs from transformers'")
     except Exception as error:  # a compiler or a driver can fail in any way
         _fall_back(name, error)

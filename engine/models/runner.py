@@ -1,7 +1,7 @@
 """What the engine needs of a model: logits for a packed batch, over a paged KV cache."""
 
 import ctypes
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -61,11 +61,6 @@ class Runner(Protocol):
         `awaited` holds the tokens of the step that still runs, to which negative token ids refer.
         """
         ...
-
-
-def decoder_of(model: Any) -> Any:
-    """The text model without its head, also where it is one part of a multimodal model."""
-    return model.get_decoder()
 
 
 class Interrupted(Exception):

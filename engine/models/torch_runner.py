@@ -18,7 +18,7 @@ from ..scheduler.tables import Tables, arrange
 from ..transfer import upload
 from ..weights.adapters import applying
 from .recurrent import RecurrentLayers
-from .runner import Interrupted, LayerGate, PackedBatch, decoder_of
+from .runner import Interrupted, LayerGate, PackedBatch
 
 _IMPLEMENTATION = "fairlane"
 
@@ -37,7 +37,7 @@ class TorchRunner:
         self.name = "torch"
         self.attention: _Attention = PagedAttention
         self.kv_dtype: torch.dtype = model.dtype
-        self._model, body = model, decoder_of(model)
+        self._model, body = model, model.get_decoder()
         self._device = model.device
         self.recurrent = RecurrentLayers(body)
         # For each call of attention in a pass: its window, and its KV heads and their size.

@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,10 @@ from ..interface import EngineSettings
 from ..layers.cpu.library import load_kernels
 from ..layers.cpu.packing import Packer
 from ..layers.cpu.rounding import rounding_for
-from ..models.backends import check_quantization
+from ..models.backends import check_quantization, try_fast_path
 from ..models.checkpoint import load_checkpoint
 from ..models.config import slides
 from ..models.families import FAMILIES
-from ..models.runner import Unavailable
 from . import native_encoder
 from .batch import Batch, Encoder
 from .core import PoolingCore, pool_limits
@@ -116,14 +115,11 @@ def _fastest(
     model: Any, settings: EngineSettings, head: Head, probe: _Probe, longest: int
 ) -> Encoder | None:
     is_fp32, is_rounded = model.dtype is torch.float32, settings.quantization != "none"
-    for build in _native(model, settings, longest):
-        try:
-            if probe.agrees(native := build(), head, not is_rounded):
-                return native
-            raise Unavailable("their output differs from transformers'")
-        except Exception as error:  # a compiler can fail in any way
-            name = "the native kernels" + f" and their {settings.quantization} weights" * is_rounded
-            logger.warning("falling back to a slower path, without %s: %s", name, first_line(error))
+    name = "the native kernels" + f" and their {settings.quantization} weights" * is_rounded
+    if (build := _native(model, settings, longest)) and (
+        native := try_fast_path(name, build, lambda each: probe.agrees(each, head, not is_rounded))
+    ):
+        return native
     own = model.config._attn_implementation
     try:
         packed = PackedEncoder(model)
@@ -136,19 +132,20 @@ def _fastest(
     return None
 
 
-def _native(model: Any, settings: EngineSettings, longest: int) -> Iterator[Callable[[], Encoder]]:
+def _native(model: Any, settings: EngineSettings, longest: int) -> Callable[[], Encoder] | None:
     def packer() -> Packer:
         return Packer(kernels := load_kernels(), rounding_for(settings.quantization, kernels))
 
     family = model.config.model_type
     if not (settings.cpu_kernels and model.dtype is torch.float32 and model.device.type == "cpu"):
-        return
+        return None
     if family in native_encoder.FAMILIES:
-        yield lambda: native_encoder.NativeEncoder(model, packer(), longest)
-    elif family in FAMILIES and _is_a_plain_decoder(model.config):
-        yield lambda: NativeDecoder(model, packer(), longest)
-    elif settings.quantization != "none":
+        return lambda: native_encoder.NativeEncoder(model, packer(), longest)
+    if family in FAMILIES and _is_a_plain_decoder(model.config):
+        return lambda: NativeDecoder(model, packer(), longest)
+    if settings.quantization != "none":
         logger.warning("running unquantized, since the native kernels do not cover %s", family)
+    return None
 
 
 def _is_a_plain_decoder(config: Any) -> bool:

@@ -9,7 +9,7 @@ from ...core.ledger import Ledger
 from ...core.queue_policy import Schedulable
 from ...schemas.flows import Flow, Standing
 from ..interface import EngineCrashed, EngineSettings, Limits, Report, SequenceId
-from .handshake import Upstream
+from .handshake import Upstream, wait_for_upstream
 from .server import Server
 
 _Job = TypeVar("_Job", bound=Schedulable)
@@ -31,6 +31,18 @@ class Driver(ABC, Generic[_Job]):
     @abstractmethod
     def _schedule(self) -> None:
         """Opens and closes requests to the upstream, as the policy now has it."""
+
+    @abstractmethod
+    def abort(self, ids: list[SequenceId]) -> None: ...
+
+    async def restart(self) -> None:
+        """Drops every job and connects, waiting for as long as the server is down."""
+        self.stop()
+        self._info = await wait_for_upstream(self._server, self._upstream, self._settings)
+        self.limits, self._crash = self._info.limits, None
+
+    def stop(self) -> None:
+        self.abort(list(self._jobs))
 
     def move(self, ids: list[SequenceId], standing: Standing) -> None:
         """Changes the jobs' standing. An open request keeps the priority that it was sent with."""

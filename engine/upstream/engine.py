@@ -16,7 +16,7 @@ from .answers import Answers, BadAnswer
 from .dialects import Unsupported
 from .driver import Driver
 from .exchanges import Piece
-from .handshake import Upstream, wait_for_upstream
+from .handshake import Upstream
 from .pace import Pace
 from .preamble import PreambleReader
 from .requests import Requests
@@ -80,16 +80,12 @@ class UpstreamEngine(Driver[Call]):
                 raise self._crash
 
     async def restart(self) -> None:
-        """Drops every call and connects, waiting for as long as the server is down."""
-        self.stop()
-        info = await wait_for_upstream(self._server, self._upstream, self._settings)
-        self._info, self.limits = info, info.limits
-        self._requests = Requests(self._server, self._upstream.model, info)
-        self._crash = None
+        await super().restart()
+        self._requests = Requests(self._server, self._upstream.model, self._info)
         self._pauses.clear()
 
     def stop(self) -> None:
-        self.abort(list(self._jobs))
+        super().stop()
         self._answers.close()
 
     def _new_call(self, request: Request) -> Call:
@@ -181,9 +177,8 @@ class UpstreamEngine(Driver[Call]):
                     self._end_prefill(call)
                 if last.token_ids and request.preamble:
                     break
-        if last.finish_reason != "length" and not {*last.token_ids} & {
-            *request.sampling.stop_token_ids
-        }:
+        is_cut_short = any(each in request.sampling.stop_token_ids for each in last.token_ids)
+        if last.finish_reason != "length" and not is_cut_short:
             await self._answers.check_tokens(request, call.generated[call.preamble_tokens :])
         if is_first_try and last.cached_tokens and call.prompt_scores is None:
             self._report.cached.append((request.id, min(last.cached_tokens, len(request.prompt))))
@@ -247,10 +242,7 @@ class UpstreamEngine(Driver[Call]):
         self._end_prefill(call)
 
     def _time_token(self, call: Call) -> None:
-        loop, chats = (
-            asyncio.get_running_loop(),
-            sum(e.is_chat for e in self._tasks),
-        )
+        loop, chats = asyncio.get_running_loop(), sum(each.is_chat for each in self._tasks)
         now, offline = loop.time(), len(self._tasks) - chats
         if call.last_token and call.last_token[1] == offline:
             self._pace.observe(now - call.last_token[0], chats, offline)

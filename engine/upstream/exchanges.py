@@ -3,7 +3,7 @@
 import json
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ...schemas.inference.scores import FLOOR
@@ -11,6 +11,7 @@ from ...schemas.inference.usage import ServerUsage
 from ...text.model import Model
 from ...text.replies.parts import CallArguments, CallStart, Part, Thought
 from ...text.replies.relay import CallId, relayed
+from ...text.stops import StopFinder
 from ..interface import Request
 from .dialects import SALTED, Kind, Unsupported, chat_settings, token_settings
 from .server import Json, UpstreamError
@@ -103,7 +104,8 @@ class ChatExchange:
         # The text of the answer so far, and each call's function and arguments.
         self.answer = ""
         self.calls: list[tuple[str, list[str]]] = []
-        self._held = ""
+        # The server has set the thought apart already.
+        self._stops = StopFinder(replace(request.sampling, thought_format=None))
         self._is_salted = kind in SALTED
         self._request = request
         self._usage: ServerUsage | None = None
@@ -128,11 +130,12 @@ class ChatExchange:
         self._thinking_events += bool(thought)
         if usage := event.get("usage") or _from_timings(event):
             self._usage = self._counted(usage)
-        if text := self._before_stop(content, is_last=bool(calls or piece.finish_reason)):
+        may_stop = bool(sampling.stop) and self.usage.output_tokens > sampling.min_tokens
+        if text := self._stops.push(content, bool(calls or piece.finish_reason), may_stop):
             parts.append(text)
             self.answer += text
-        if self.stop_reason is not None:
-            piece.finish_reason = "stop"
+        if self._stops.found:
+            piece.finish_reason, self.stop_reason = "stop", self._stops.found
         else:
             parts += (part for call in calls for part in self._read_call(call))
         if piece.finish_reason == "stop":
@@ -143,22 +146,6 @@ class ChatExchange:
                 self.stop_reason = stop
         piece.text = relayed(parts) if self._request.is_relayed else self._in_hermes(parts, piece)
         return piece
-
-    def _before_stop(self, content: str, is_last: bool) -> str:
-        """The part of the answer that is certain to come before any stop string."""
-        sampling, text = self._request.sampling, self._held + content
-        ends = (
-            (text.find(each) + len(each), -len(each), each)
-            for each in sampling.stop
-            if each in text
-        )
-        if (found := min(ends, default=None)) and self.usage.output_tokens > sampling.min_tokens:
-            end, _, self.stop_reason = found
-            return text[: end if sampling.include_stop_str_in_output else end - len(found[2])]
-        longest = 0 if is_last else max(map(len, sampling.stop), default=0)
-        tails = (text[at:] for at in range(max(0, len(text) - longest), len(text)))
-        self._held = next((e for e in tails if any(s.startswith(e) for s in sampling.stop)), "")
-        return text.removesuffix(self._held)
 
     def _read_call(self, call: Json) -> Iterator[Part | CallId]:
         function, index, given_id = call.get("function") or {}, call.get("index"), call.get("id")

@@ -14,7 +14,7 @@ from ...core.queue_policy import QueuePolicy, Schedulable
 from ..interface import EngineSettings, Failure, Pooled, PoolingRequest, Report, SequenceId
 from .dialects import Unsupported
 from .driver import Driver
-from .handshake import Upstream, wait_for_upstream
+from .handshake import Upstream
 from .pooling_requests import PoolingRequests
 from .server import MAX_ERRORS, OUTAGE_PAUSES, Server, UpstreamError
 
@@ -64,15 +64,9 @@ class PoolingUpstreamEngine(Driver[_Job]):
                 raise self._crash
 
     async def restart(self) -> None:
-        """Drops every job and connects, waiting for as long as the server is down."""
-        self.stop()
-        info = await wait_for_upstream(self._server, self._upstream, self._settings)
+        await super().restart()
         assert self._upstream.model.pooling is not None
-        self._requests = PoolingRequests(self._server, info, self._upstream.model.pooling)
-        self.limits, self._crash = info.limits, None
-
-    def stop(self) -> None:
-        self.abort(list(self._jobs))
+        self._requests = PoolingRequests(self._server, self._info, self._upstream.model.pooling)
 
     def _waiting(self) -> list[_Job]:
         return [job for job in self._jobs.values() if job.sent < len(job.request.inputs)]

@@ -43,12 +43,13 @@ class Priorities(Enum):
 class UpstreamError(Exception):
     """`str` is safe to log. `said` may quote a prompt, so only the job's owner may see it."""
 
-    def __init__(self, what: str, status: int = 0, said: str = "", wait_s: float = 0.0) -> None:
+    def __init__(self, what: str, status: int = 0, said: str = "") -> None:
         super().__init__(what)
         # 0 if there was no answer.
         self.status = status
         self.said = said
-        self.wait_s = wait_s
+        # From `Retry-After`.
+        self.wait_s = 0.0
 
     @property
     def is_outage(self) -> bool:

@@ -18,10 +18,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ...schemas.errors import FatalError, first_line
+from ...text.checkpoints.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..interface import LoraFiles
 from ..transfer import upload
 from .lora import NO_ADAPTER, Lora
-from .stand_in import is_transposed
+from .stand_in import is_linear, is_transposed
 
 # Settings that we apply, or that mattered only in training. PEFT keeps gaining variants of LoRA,
 # so any other setting is refused if it is switched on.
@@ -62,8 +63,7 @@ def load_adapters(model: Any, adapters: Sequence[LoraFiles], runs_tower: bool) -
     layers = {
         _plain(path): module
         for path, module in model.named_modules()
-        if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
-        if module is not head and not _UNADAPTED.search(path)
+        if is_linear(module) and module is not head and not _UNADAPTED.search(path)
     }
     terms = defaultdict[nn.Module, dict[int, tuple[Tensor, Tensor]]](dict)
     for index, adapter in enumerate(adapters):
@@ -116,7 +116,7 @@ def _blaming(adapter: LoraFiles) -> Iterator[None]:
 
 
 def _config(folder: Path) -> dict[str, Any]:
-    config = json.loads((folder / "adapter_config.json").read_bytes())
+    config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     for name, value in config.items():
         if value and name not in _UNDERSTOOD and value not in _ALLOWED.get(name, ()):
             what = (
@@ -132,7 +132,7 @@ def _read(
     """Each layer that it changes, with A, and with B times the scale."""
     config = _config(folder)
     halves = defaultdict[str, dict[str, Tensor]](dict)
-    for key, tensor in load_file(folder / "adapter_model.safetensors").items():
+    for key, tensor in load_file(folder / ADAPTER_WEIGHTS).items():
         # A tower that never runs changes no answer.
         if (is_tower := _TOWER.search(key)) and not runs_tower:
             continue

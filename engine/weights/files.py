@@ -1,6 +1,5 @@
 """The tensors in a checkpoint's safetensors files, each of which is read only when it is wanted."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ...text.checkpoints.hub import weight_files
 from .mapped import mapped_spans, mark, release
 
 
@@ -19,21 +19,18 @@ class Entry(NamedTuple):
 
 class Files:
     def __init__(self, folder: Path, device: torch.device) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = {"model.safetensors"}
-        if index.is_file() and not (folder / "model.safetensors").is_file():
-            names = set(json.loads(index.read_bytes())["weight_map"].values())
+        paths = weight_files(folder)
         self.device = device
         self.entries: dict[str, Entry] = {}
         self._files: dict[str, Any] = {}
         self._touched: list[Tensor] = []
-        for name in sorted(names):
-            file = safe_open(folder / name, "pt")
+        for path in paths:
+            file = safe_open(path, "pt")
             for key in file.keys():  # noqa: SIM118 (it is not a mapping)
                 part = file.get_slice(key)
                 self.entries[key] = Entry(part.get_dtype(), tuple(part.get_shape()))
                 self._files[key] = file
-        self._spans = mapped_spans([folder / name for name in names])
+        self._spans = mapped_spans(paths)
 
     def mapped(self, key: str) -> Tensor:
         """A view of its file, which costs no memory until it is read."""

@@ -33,12 +33,12 @@ class Matrix(ABC):
     def widen(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """All of it as plain numbers. The result may be the matrix's own memory."""
 
+    @abstractmethod
     def rows(self, index: slice | Tensor) -> "Matrix":
-        """Some of its outputs, of every expert."""
-        return _Rows(self, index)
+        """The matrix of some of its outputs, for every expert."""
 
-    def expert(self, index: int) -> "Matrix":
-        return Wide(self.widen()[index])
+    @abstractmethod
+    def expert(self, index: int) -> "Matrix": ...
 
     def apply(self, inputs: Tensor) -> Tensor:
         """The product of [..., inputs] with one matrix, in the type of the inputs."""
@@ -174,32 +174,6 @@ class FourBit(Layout):
             places = self.order.long().unsqueeze(-2).expand_as(wide)
             wide = torch.empty_like(wide).scatter_(-1, places, wide)
         return wide.to(dtype)
-
-
-class _Rows(Matrix):
-    """Some outputs of a back end's matrix, which can only be used whole."""
-
-    def __init__(self, whole: Matrix, index: slice | Tensor) -> None:
-        self._whole, self._index = whole, index
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        *experts, outputs, inputs = self._whole.shape
-        index = self._index
-        return (*experts, len(range(outputs)[index] if isinstance(index, slice) else index), inputs)
-
-    @property
-    def device(self) -> torch.device:
-        return self._whole.device
-
-    def widen(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return self._whole.widen(dtype)[..., self._index, :]
-
-    def expert(self, index: int) -> Matrix:
-        return self._whole.expert(index).rows(self._index)
-
-    def apply(self, inputs: Tensor) -> Tensor:
-        return self._whole.apply(inputs)[..., self._index].contiguous()
 
 
 def can_fuse(matrices: Sequence[Matrix]) -> bool:

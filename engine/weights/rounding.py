@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .calibration import input_squares
-from .layouts import EightBit, FourBit, Layout, Matrix, Wide, pack_nibbles, stack
+from .layouts import EightBit, Layout, Matrix, Wide, stack
 from .mapped import release
 from .stand_in import StandIn, large_weights, stand_in, stand_ins
 
@@ -20,7 +19,6 @@ from .stand_in import StandIn, large_weights, stand_in, stand_ins
 # One that is calibrated takes the mean squares of the matrix's inputs too.
 Rounding = Callable[..., Layout]
 
-GROUP = 32
 
 # A router's choice is all or nothing, and a recurrent layer's gates compound, so these few
 # weights are never rounded.
@@ -35,17 +33,6 @@ def to_int8(rows: Tensor) -> EightBit:
         steps[own] = piece.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20) / 127
         values[own] = (piece / steps[own]).round_()
     return EightBit(values, steps, rows.shape[1])
-
-
-def to_int4(rows: Tensor) -> FourBit:
-    """Each group's largest weight gets the code for -8, and least squares then fits the scale."""
-    inputs = rows.shape[1]
-    groups = pad(rows.float(), (0, -inputs % GROUP)).unflatten(1, (-1, GROUP))
-    peaks = groups.gather(2, groups.abs().argmax(dim=2, keepdim=True))
-    levels = (groups * (-8 / peaks)).nan_to_num_(0, 0, 0).round_().clamp_(-8, 7)
-    scales = (groups * levels).sum(dim=2) / levels.square().sum(dim=2).clamp_(min=1)
-    codes = levels.add_(8).to(torch.uint8).flatten(1)[:, :inputs]
-    return FourBit(pack_nibbles(codes), scales.half(), GROUP, inputs)
 
 
 def rounded(matrix: Matrix, rounding: Rounding) -> Matrix:

@@ -141,8 +141,12 @@ def large_weights(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
                 yield f"{path}.{name}".lstrip("."), module, name
 
 
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"
+
+
 def is_large(module: nn.Module, name: str, weight: Tensor) -> bool:
-    if isinstance(module, nn.Linear | nn.Embedding) or type(module).__name__ == "Conv1D":
+    if is_linear(module) or isinstance(module, nn.Embedding):
         return name == "weight"
     return weight.ndim == 3 and "Experts" in type(module).__name__
 

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 
 from devkit.tiny import FAMILIES, tiny_model
+from fairlane.devkit.gpu.layouts import to_int4
 from fairlane.engine.weights.layouts import EightBit, FourBit, Wide, fuse, pack_nibbles, stack
 from fairlane.engine.weights.linear import Linear
-from fairlane.engine.weights.rounding import round_model, to_int4, to_int8
+from fairlane.engine.weights.rounding import round_model, to_int8
 from fairlane.engine.weights.stand_in import stand_ins
 
 INPUTS = 41

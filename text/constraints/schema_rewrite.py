@@ -147,15 +147,20 @@ class SchemaRewrite:
         if uri is None or uri in self._named:
             return None if uri is None else self._named[uri]
         document, _, pointer = uri.partition("#")
-        first, *steps = unquote(pointer).split("/")
-        found: Any = None if first else self._named.get(document)
-        try:
-            for step in steps:
-                key = step.replace("~1", "/").replace("~0", "~")
-                found = found[int(key) if isinstance(found, list) else key]
-        except (LookupError, TypeError, ValueError):
-            return None
+        found = follow_pointer(self._named.get(document), pointer)
         return found if isinstance(found, dict | bool) else None
+
+
+def follow_pointer(document: Any, pointer: str) -> object:
+    """The part of a document that a URI's fragment points to, or None if there is none."""
+    first, *steps = unquote(pointer).split("/")
+    try:
+        for step in steps:
+            key = step.replace("~1", "/").replace("~0", "~")
+            document = document[int(key) if isinstance(document, list) else key]
+    except (LookupError, TypeError, ValueError):
+        return None
+    return None if first else document
 
 
 def _joined(base: str, uri: str) -> str | None:

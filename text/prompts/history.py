@@ -1,12 +1,11 @@
 """Fits a conversation's messages to what its chat template has a place for."""
 
-import json
 from collections import deque
 from itertools import groupby, takewhile
 
 from ...schemas.bodies.replies import Json
 from ..replies.families import BARE, HERMES
-from ..replies.formats import CallFormat, Tags
+from ..replies.formats import CallFormat, Tags, json_text
 from ..replies.profile import TemplateProfile
 from .template_traits import (
     NO_THOUGHT,
@@ -51,7 +50,7 @@ def fit_to_template(
         messages = _with_results_answered(messages)
     if tools and not traits.tools_variable:
         # Not in a system message of its own, which some templates refuse.
-        functions = "\n".join(_json(tool["function"]) for tool in tools)
+        functions = "\n".join(json_text(tool["function"]) for tool in tools)
         format = _format_for_history(profile.calls)
         is_json = format.syntax in ("object", "json")
         arguments = "JSON_OBJECT" if is_json else _arguments_text(format, {"ARGUMENT": "VALUE"})
@@ -61,10 +60,6 @@ def fit_to_template(
         )
         messages = _prepend_text(messages, guide)
     return list(map(as_parts, messages)) if traits.wants_parts else messages
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _prepend_text(messages: list[Json], text: str) -> list[Json]:
@@ -186,7 +181,7 @@ def _fit_assistant_message(profile: TemplateProfile, message: Json) -> Json:
     elif calls:
         for function in (each["function"] for each in calls if history.arguments_as_text):
             if not isinstance(function["arguments"], str):
-                function["arguments"] = _json(function["arguments"])
+                function["arguments"] = json_text(function["arguments"])
         if thought and message["content"] and not history.takes_thought_beside_text:
             thought, message["content"] = f"{thought}\n\n{message['content']}", ""
         if not (message["content"] and history.takes_text_beside_calls):
@@ -204,15 +199,17 @@ def _format_for_history(format: CallFormat) -> CallFormat:
 
 def _arguments_text(format: CallFormat, arguments: object) -> str:
     if isinstance(arguments, dict) and format.syntax == "python":
-        return ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+        return ", ".join(f"{key}={json_text(value)}" for key, value in arguments.items())
     if isinstance(arguments, dict) and isinstance(tags := format.syntax, Tags):
-        return "".join(
-            tags.gap
-            + tags.key.replace("{is_string}", _json(isinstance(value, str))).replace("{key}", key)
-            + f"{tags.pad}{value if isinstance(value, str) else _json(value)}{tags.pad}{tags.end}"
-            for key, value in arguments.items()
-        )
-    return _json(arguments)
+        return "".join(_tagged(tags, key, value) for key, value in arguments.items())
+    return json_text(arguments)
+
+
+def _tagged(tags: Tags, key: str, value: object) -> str:
+    is_string = isinstance(value, str)
+    opening = tags.key.replace("{is_string}", json_text(is_string)).replace("{key}", key)
+    text = value if is_string else json_text(value)
+    return f"{tags.gap}{opening}{tags.pad}{text}{tags.pad}{tags.end}"
 
 
 def _calls_text(format: CallFormat, calls: list[tuple[str, str]]) -> str:

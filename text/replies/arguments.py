@@ -1,13 +1,12 @@
 """Reads one call's arguments in its family's syntax, and passes them on as a JSON object."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 import regex
 
 from .cursor import Cursor, Parsing, Sink, any_of, ignore, pattern
-from .formats import ELEMENT_MARK, GEMMA_QUOTE, CallFormat, Tags, with_one_marker_dropped
+from .formats import ELEMENT_MARK, GEMMA_QUOTE, CallFormat, Tags, json_text, with_one_marker_dropped
 from .schema_types import SchemaTypes, literal_value
 from .tags import TagReader
 
@@ -75,16 +74,12 @@ def _escape(cursor: Cursor, sink: Sink) -> Parsing[None]:
     sink(cursor.take(1))
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _keywords(cursor: Cursor, format: CallFormat, schema: SchemaTypes, sink: Sink) -> Parsing[None]:
     sink("{")
     comma = ""
     while found := (yield from cursor.skip(pattern(comma + _PYTHON_KEY))):
         key, pieces = found["key"].strip(), []
-        sink(f"{comma}{_json(key)}: ")
+        sink(f"{comma}{json_text(key)}: ")
         comma, wanted = ", ", schema.member(schema.root, key)
         is_quoted = (yield from cursor.run(ignore)) in ("'", '"')
         if is_quoted:
@@ -97,9 +92,9 @@ def _keywords(cursor: Cursor, format: CallFormat, schema: SchemaTypes, sink: Sin
             return
         if is_quoted:
             value = literal_value(text, None)
-            sink(_json(schema.quoted(wanted, value if isinstance(value, str) else text[1:-1])))
+            sink(json_text(schema.quoted(wanted, value if isinstance(value, str) else text[1:-1])))
         else:
-            sink(_json(schema.value(wanted, text)))
+            sink(json_text(schema.value(wanted, text)))
     yield from cursor.skip(pattern(",", format.tail))
     if (yield from cursor.peek(pattern(format.tail))):
         sink("}")
@@ -142,8 +137,8 @@ def _gemma(cursor: Cursor, ends: tuple[str, ...], schema: SchemaTypes, sink: Sin
     def as_json(word: regex.Match[str]) -> str:
         text = word[1].strip()
         if word[2]:
-            return _json(text.strip('"')) + ":"
-        return text and _json(literal_value(text, text))
+            return json_text(text.strip('"')) + ":"
+        return text and json_text(literal_value(text, text))
 
     pieces: list[str] = []
     while (yield from cursor.until(any_of(GEMMA_QUOTE, *ends), pieces.append)) == GEMMA_QUOTE:
@@ -152,7 +147,7 @@ def _gemma(cursor: Cursor, ends: tuple[str, ...], schema: SchemaTypes, sink: Sin
         pieces.append(cursor.take(len(GEMMA_QUOTE)))
     written = "".join(pieces)
     stretches = enumerate(written.split(GEMMA_QUOTE))
-    text = "".join(_json(s) if n % 2 else _GEMMA_WORD.sub(as_json, s) for n, s in stretches)
+    text = "".join(json_text(s) if n % 2 else _GEMMA_WORD.sub(as_json, s) for n, s in stretches)
     if not isinstance(arguments := literal_value(text, None), dict):
         sink(written)
         return
@@ -161,8 +156,8 @@ def _gemma(cursor: Cursor, ends: tuple[str, ...], schema: SchemaTypes, sink: Sin
         if isinstance(value, str):
             arguments[key] = schema.quoted(wanted, value)
         elif isinstance(value, int | float) and schema.types(wanted) == {"string"}:
-            arguments[key] = _json(value)
-    sink(_json(arguments))
+            arguments[key] = json_text(value)
+    sink(json_text(arguments))
 
 
 @dataclass(slots=True)
@@ -201,4 +196,4 @@ def _elements(cursor: Cursor, tail: str, schema: SchemaTypes, sink: Sink) -> Par
             path[-1].children.append((parent.name, parent.value(schema)))
         else:
             is_whole = ""
-    sink(_json(dict(path[0].children)) if is_whole and len(path) == 1 else written)
+    sink(json_text(dict(path[0].children)) if is_whole and len(path) == 1 else written)

@@ -1,6 +1,5 @@
 """Reads the tool calls that begin at a cursor."""
 
-import json
 from collections.abc import Callable
 
 import regex
@@ -8,7 +7,7 @@ import regex
 from ...schemas.reply_options import ToolUse
 from .arguments import argument_openings, json_object, read_arguments
 from .cursor import Cursor, Parsing, Pattern, Sink, ignore, pattern
-from .formats import CallFormat, with_one_marker_dropped
+from .formats import CallFormat, json_text, with_one_marker_dropped
 from .parts import CallArguments, CallStart, Part
 from .schema_types import SchemaTypes, literal_value
 
@@ -115,5 +114,5 @@ class CallReader:
             arguments = literal_value(arguments, None)
         if call.get("name") not in self._use.names or not isinstance(arguments, dict):
             return False
-        self._begin(call["name"])(json.dumps(arguments, ensure_ascii=False))
+        self._begin(call["name"])(json_text(arguments))
         return True

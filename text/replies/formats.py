@@ -4,6 +4,7 @@ A description is the text as the family's template writes it, with placeholders 
 One description gives the parser's patterns, the grammar, and the text for a conversation's history.
 """
 
+import json
 import re
 from functools import cache
 from typing import Literal, NamedTuple
@@ -129,6 +130,11 @@ PLACEHOLDERS = {
 PLACEHOLDER_PATTERN = r"\{([a-z_]+)\}"
 
 _MARKER = re.compile(r"<[^<>{}]+>|\[[A-Z_]+\]")
+
+
+def json_text(value: object) -> str:
+    """A value in JSON as templates and models write it, with no letter escaped."""
+    return json.dumps(value, ensure_ascii=False)
 
 
 def markers_in(description: str) -> list[str]:

@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 from pydantic_core import from_json
+
+from ..constraints.schema_rewrite import follow_pointer
 
 Schema = dict[str, Any]
 
@@ -41,17 +42,11 @@ class SchemaTypes:
     def target(self, reference: str) -> object:
         """The schema that a `$ref` names, or `True`, which allows anything, if there is none."""
         document, _, pointer = reference.partition("#")
-        found: Any = True if document else self.root
-        try:
-            for step in unquote(pointer).split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                found = found[int(step) if isinstance(found, list) else step]
-        except (LookupError, TypeError, ValueError):
-            found = True
         if document or pointer[:1] not in ("", "/"):
             self.simplified.add("$ref")
             return True
-        return found
+        found = follow_pointer(self.root, pointer)
+        return True if found is None else found
 
     def branches(self, schema: object) -> list[Schema]:
         """The schema's alternatives. Each has one `type`, and refers to no other at its top."""

@@ -1,19 +1,14 @@
 """Reads arguments that each stand between two tags, and passes them on as a JSON object."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Literal
 
 from .cursor import Cursor, Parsing, Sink, any_of, pattern
-from .formats import CallFormat, Tags, literal_start, with_one_marker_dropped
+from .formats import CallFormat, Tags, json_text, literal_start, with_one_marker_dropped
 from .schema_types import SchemaTypes
 
 # No text has it, so a pattern that ends with it is met only by the end of the reply.
 _END_OF_REPLY = "\0"
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 class _Members:
@@ -28,7 +23,7 @@ class _Members:
 
     def begin(self, key: str, hint: str | None) -> None:
         self._end_value()
-        self._sink(f"{', ' * self._has_begun}{_json(key)}: ")
+        self._sink(f"{', ' * self._has_begun}{json_text(key)}: ")
         self._has_begun, self._wanted = True, self._schema.member(self._schema.root, key)
         types = self._schema.types(self._wanted)
         self._is_string = types == {"string"} or (hint == "true" and "string" in types)
@@ -36,7 +31,7 @@ class _Members:
 
     def add(self, text: str) -> None:
         if self._is_string:
-            self._sink(_json(text)[1:-1])
+            self._sink(json_text(text)[1:-1])
         else:
             self._pieces.append(text)
 
@@ -48,7 +43,9 @@ class _Members:
     def _end_value(self) -> None:
         if self._has_begun:
             text, self._pieces = "".join(self._pieces), []
-            self._sink('"' if self._is_string else _json(self._schema.value(self._wanted, text)))
+            self._sink(
+                '"' if self._is_string else json_text(self._schema.value(self._wanted, text))
+            )
 
 
 @dataclass(slots=True)

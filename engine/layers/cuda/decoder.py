@@ -61,9 +61,9 @@ class Decoder:
     def allocate(self, blocks: int, slots: int, kv_dtype: torch.dtype) -> None:
         empty, program = partial(torch.empty, device=self.device), self._program
         # The old ones go first, since there may be no room for both.
-        self.cache = self._pool = empty(0)
+        self.cache = self._state_pool = empty(0)
         self.cache = e4m3.as_bytes(empty(blocks, BLOCK_TOKENS * program.kv_width, dtype=kv_dtype))
-        self._pool = empty(slots, program.state_size, dtype=torch.float32)
+        self._state_pool = empty(slots, program.state_size, dtype=torch.float32)
 
     def states(
         self,
@@ -139,7 +139,7 @@ class Decoder:
 
     def _recur(self, op: ops.Recur, step: _Step) -> None:
         indices = step.indices
-        step.result = recur(op, step.projection, self._pool, indices.runs, indices.targets)
+        step.result = recur(op, step.projection, self._state_pool, indices.runs, indices.targets)
 
 
 def _normalized(rows: Tensor, norm: Norm | None) -> Tensor:
