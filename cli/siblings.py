@@ -33,7 +33,7 @@ class WorkerRank:
 
 
 def find_rank(size: int, device: str) -> WorkerRank:
-    """A `size` of 0 takes every GPU."""
+    """This process's rank among the command's workers. A `size` of 0 takes every GPU."""
     if given := os.environ.get(_RANK):
         stop_with_parent()
         rank, size, on_cuda = map(int, given.split())
@@ -66,13 +66,13 @@ async def sibling(worker: WorkerRank) -> AsyncIterator[asyncio.subprocess.Proces
 
 
 def _count_gpus() -> int:
-    """In another process, since this one must stay free of torch."""
+    """Counts the GPUs in another process, since this one must stay free of torch."""
     count = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     return int(subprocess.run(count, capture_output=True, check=False).stdout or 0)
 
 
 def stop_with_parent() -> None:
-    """For a process whose input is a pipe from its parent, which closes however that ends."""
+    """Stops this process once the pipe on its input closes, as it does when its parent ends."""
 
     def follow() -> None:
         os.read(0, 1)

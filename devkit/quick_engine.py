@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..engine.interface import EngineSettings, Limits, Report, Request
-from ..engine.pooling.core import PoolingCore, pool_limits
+from ..engine.pooling.core import PoolingCore, pooling_limits
 from ..engine.pooling.scheduler import InputRange
 from ..engine.process.loop import Core, serve
 from ..engine.scheduler.scheduler import Scheduler
@@ -51,7 +51,7 @@ class QuickCore:
         return self.scheduler.record(chunks, tokens, max(_STEP_S, 1e-6))
 
 
-class QuickPoolModel:
+class QuickPoolingModel:
     vocabulary = 2**31
     token_types: int | None = None
 
@@ -83,8 +83,8 @@ def _load(settings: EngineSettings) -> Core:
     if not (pooling := settings.pooling):
         return QuickCore(settings)
     longest = settings.max_model_len or pooling.max_length or 512
-    limits = pool_limits(settings, longest, on_cpu=True, description="the quick engine")
-    return PoolingCore(limits, QuickPoolModel(pooling))
+    limits = pooling_limits(settings, longest, on_cpu=True, description="the quick engine")
+    return PoolingCore(limits, QuickPoolingModel(pooling))
 
 
 def main() -> None:

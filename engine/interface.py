@@ -111,22 +111,22 @@ class Request:
 
     @property
     def upstream_can_resume(self) -> bool:
-        """A grammar would start again from its beginning, and messages have no token ids."""
+        """Whether an upstream can go on from part of its output: not with a grammar or messages."""
         return self.chat is None and self.sampling.grammar is None
 
     @property
     def thinks_first(self) -> bool:
-        """With an upstream its thought can go on, and only its answer is withheld."""
+        """Whether a thought comes first. An upstream can resume it, and withholds the answer."""
         return bool(self.preamble and self.preamble.closer)
 
     @property
     def is_withheld(self) -> bool:
-        """With an upstream, its output is published only once whole, so that it can start again."""
+        """Whether an upstream's output is published only once whole, so that it can start again."""
         return not (self.upstream_can_resume or self.thinks_first or self.watched or self.generated)
 
     @property
     def cache_owner(self) -> bytes:
-        """Equal for two requests exactly when they may share cached prompts."""
+        """A digest that two requests have in common exactly when they may share cached prompts."""
         owner = (self.standing.flow.tenant, self.cache_salt, *(self.lora or ()))
         return hashlib.sha256(ascii(owner).encode()).digest()
 
@@ -192,7 +192,7 @@ class Scored(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """The sequence was given up. The code and message are for its job's owner."""
+    """A sequence that was given up. The code and message are for its job's owner."""
 
     id: SequenceId
     code: str
@@ -231,13 +231,13 @@ class EngineCrashed(Exception):
 
 
 class Engine(Protocol):
-    """No method blocks."""
+    """An engine as its worker uses it. No method blocks."""
 
     @property
     def limits(self) -> Limits: ...
 
     def add(self, requests: list[Any]) -> None:
-        """`Request`s, or `PoolingRequest`s if the model is an embedder or a cross-encoder."""
+        """Takes `Request`s, or `PoolingRequest`s if the model is an embedder or a cross-encoder."""
         ...
 
     def abort(self, ids: list[SequenceId]) -> None:
@@ -253,7 +253,7 @@ class Engine(Protocol):
         ...
 
     def reports(self) -> AsyncIterator[Report]:
-        """Raises `EngineCrashed` if the engine dies or hangs."""
+        """Yields a report for each step. Raises `EngineCrashed` if the engine dies or hangs."""
         ...
 
     async def restart(self) -> None:

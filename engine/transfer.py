@@ -18,7 +18,7 @@ def staging(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """torch keeps pinned memory from being reused until the copy from it is done."""
+    """Copies a tensor to a device through pinned memory, which torch holds until that is done."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
@@ -31,7 +31,7 @@ def mark(device: torch.device) -> "torch.cuda.Event | None":
     return event
 
 
-class Pace:
+class RunAheadLimit:
     """Keeps the host within two calls of the device, so that urgent work finds little queued."""
 
     def __init__(self, device: torch.device) -> None:

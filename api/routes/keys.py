@@ -39,7 +39,7 @@ def add_key_routes(app: FastAPI, admins: Admins, control: Control) -> None:
 
     @app.post("/admin/keys", openapi_extra=takes(KeyRequest, False), tags=_TAGS)
     async def create_key(request: Request) -> Json:
-        """Only this answer has the key. The service keeps its digest."""
+        """Make a key. Only this answer has it, since the service keeps only its digest."""
         _, data = await admins.read_post(request)
         wanted, now = validate(KeyRequest, parse_json(data)), admins.status.now()
         await control.catch_up()
@@ -92,7 +92,7 @@ def add_key_routes(app: FastAPI, admins: Admins, control: Control) -> None:
 
     @app.delete("/admin/keys/{key_id}", tags=_TAGS)
     async def revoke_key(request: Request, key_id: str) -> Json:
-        """For good. Safe to repeat."""
+        """Revoke a key for good. Safe to repeat."""
         await admins.read_get(request)
         admins.status.require_connection()
         if (key := control.keys.by_id.get(key_id)) is None:

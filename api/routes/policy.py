@@ -126,7 +126,7 @@ def _matches(condition: str, etag: str) -> bool:
 
 
 def _parse(data: bytes, content_type: str) -> tuple[Policy, str | None]:
-    """Also gives the `etag` that `fairlane policy show` puts beside the settings."""
+    """The policy in a body, and the `etag` that `fairlane policy show` puts beside it."""
     if not data.strip():
         raise InvalidPolicy(None, "The body is empty.")
     is_json = "json" in content_type or data.lstrip().startswith(b"{")

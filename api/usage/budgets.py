@@ -1,4 +1,4 @@
-"""`tokens_per_month`. It rests on the fold and the archive, which all replicas share."""
+"""Holds tenants to `tokens_per_month`, by the fold and the archive that all replicas share."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator

@@ -25,7 +25,7 @@ logger = logging.getLogger("fairlane")
 
 
 def load_models(common: Common, with_weights: bool) -> list[tuple[Model, Path]]:
-    """Each with the folder of its weights."""
+    """Loads each model's small files, and gives it with the folder of its weights."""
     templates = [read_template(path) if path else None for path in common.chat_template]
     models, overrides = [], common.override_generation_config
     for source, name, revision, template in zip_longest(
@@ -89,7 +89,7 @@ def _files_if_any(source: str, revision: str | None) -> Path | None:
 def engines_for(
     models: list[tuple[Model, Path]], settings: EngineSettings
 ) -> Iterator[tuple[Model, EngineSettings]]:
-    """In the order in which to start them.
+    """Each model with its engine's settings, in the order in which to start them.
 
     A KV cache fills a GPU up to a fraction. So models without one go first, and the others each
     take that fraction a step further.

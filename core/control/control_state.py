@@ -76,12 +76,13 @@ class ControlState:
         return self.revision + len(self.keys.revocations)
 
     def apply(self, key: bytes, value: bytes, at: float) -> None:
-        """An empty value deletes an audit entry or an old policy. Raises `Undecodable`."""
+        """Folds a record in. Raises `Undecodable`."""
         kind, name = split_key(key)
         if kind == REVOKED:
             # Its key says all that matters, so no damage to its value brings the API key back.
             self.keys.revocations.setdefault(name, at)
         elif not value:
+            # Only audit entries and old policies are ever deleted.
             self.records.pop(key, None)
             self.actions.pop(name, None)
             return
@@ -99,7 +100,7 @@ class ControlState:
         self.records[key] = value
 
     def audit_log(self) -> list[str]:
-        """The entries' ids, newest first. Restored entries are not in order in the log."""
+        """The audit entries' ids, newest first. Restored entries are not in order in the log."""
         return sorted(self.actions, key=lambda id: self.actions[id].at)[::-1]
 
     def is_spent(self, key: bytes) -> bool:

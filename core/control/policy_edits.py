@@ -42,7 +42,7 @@ def next_revision(
 
 
 def first_revision(earlier: PolicyRecord, with_keys: Collection[str], now: float) -> PolicyRecord:
-    """Of a policy from before 0.2.0, which noted neither removed tenants nor keys a file removed.
+    """Upgrades a policy from before 0.2.0, which noted no removed tenants or keys.
 
     `with_keys` has the tenants for which named keys were ever made.
     """

@@ -11,7 +11,7 @@ _VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
 
 
 def expand_secrets(settings: object, environ: Mapping[str, str]) -> bool:
-    """Changes the settings in place. Returns whether they named any variable."""
+    """Expands the variables in a policy's settings in place, and returns whether it had any."""
     places = list(_with_variables(settings))
     for key, holder, index in places:
         if MARK in _VARIABLE.sub("", holder[index]):
@@ -32,7 +32,7 @@ def refuse_variables(settings: object) -> None:
 
 
 def _with_variables(settings: object) -> Iterator[tuple[str, Any, int | str]]:
-    """Each such secret's name, and where it is. A wrong shape is left for validation to name."""
+    """The name and place of each secret with a variable. Validation names any wrong shape."""
     for name, tenant in _table(_table(settings).get("tenants")).items():
         keys, webhook = _table(tenant).get("keys"), _table(_table(tenant).get("webhook"))
         for index, key in enumerate(keys if isinstance(keys, list) else ()):

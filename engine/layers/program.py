@@ -27,14 +27,14 @@ NO_WINDOW = 2**30
 
 
 class Norm(NamedTuple):
-    """By the root mean square."""
+    """An RMS norm."""
 
     weight: Tensor
     epsilon: float
 
 
 class Clamped(NamedTuple):
-    """With g = min(gate, limit): g * sigmoid(alpha * g) * (1 + clamp(up, -limit, limit))."""
+    """Gives g * sigmoid(alpha * g) * (1 + clamp(up, -limit, limit)), for g = min(gate, limit)."""
 
     alpha: float
     limit: float
@@ -62,13 +62,13 @@ class Normalize(NamedTuple):
 
 
 class Project(NamedTuple):
-    """Their outputs, side by side. Their layouts may differ, and one may come twice."""
+    """Projects by layers side by side. Their layouts may differ, and one may come twice."""
 
     linears: list[Linear]
 
 
 class Attend(NamedTuple):
-    """The projection is the queries, the keys and the values, head by head.
+    """Attention over the projection, which is the queries, the keys and the values, head by head.
 
     A head is normalized, then rotated, and a query is then scaled. No entry of a sequence's table
     is read whose block lies wholly before the window.
@@ -134,7 +134,7 @@ class Recur(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """Of their outputs, side by side, the first half is the gate and the second is `up`."""
+    """Sets the result to an activation of the layers' outputs: first the gate, and then `up`."""
 
     linears: list[Linear]
     activation: Activation

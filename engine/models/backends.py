@@ -36,7 +36,7 @@ _Candidates = Iterator[tuple[str, Callable[[], Runner]]]
 
 
 def choose_runner(model: Any, settings: EngineSettings, limits: Limits, as_cuda: bool) -> Runner:
-    """`as_cuda` with a model on the CPU needs Triton's interpreter."""
+    """The fastest runner that is right. `as_cuda` on the CPU needs Triton's interpreter."""
     is_fp32 = model.dtype is torch.float32
     check_quantization(settings, is_fp32, as_cuda)
     kernels = _kernels(settings) if is_fp32 and settings.cpu_kernels and not as_cuda else None

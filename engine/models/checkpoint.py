@@ -14,11 +14,11 @@ from ...schemas.errors import FatalError, first_line
 from ..interface import EngineSettings
 from ..weights.adapters import check_adapters, load_adapters
 from ..weights.files import Files
-from ..weights.formats import Decoder
+from ..weights.formats import FormatReader
 from ..weights.layouts import Matrix, Wide
 from ..weights.scheme import Scheme, read_scheme
 from ..weights.stand_in import StandIn, anchor, is_large, is_transposed, put, use_plain_experts
-from ..weights.stored import Stored
+from ..weights.stored import StoredWeight
 from .devices import choose_device
 
 _WIDE = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -68,7 +68,7 @@ def load_checkpoint(settings: EngineSettings) -> Any:
 
 
 def _config(folder: Path) -> tuple[Any, Scheme | None]:
-    """Without its `quantization_config`, for which transformers would want other packages."""
+    """The config, apart from its quantization, for which transformers would want other packages."""
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     other = getattr(config, "transformers_weights", None)
     if other not in (None, "model.safetensors", "model.safetensors.index.json"):
@@ -119,28 +119,28 @@ def _dtype(settings: EngineSettings, config: Any, files: Files) -> torch.dtype:
 
 
 def _weights(files: Files, scheme: Scheme | None) -> dict[str, torch.Tensor]:
-    """By the names that a wide checkpoint would give them. No matrix is read yet."""
+    """The weights, by the names that a wide checkpoint would give them. No matrix is read yet."""
     weights: dict[str, torch.Tensor] = {}
     others = files.entries
     if scheme:
-        decoder = Decoder(files, scheme)
-        for key, shape, read, flipped in decoder.weights():
-            weights[key] = Stored.of(shape, torch.float32, read, True, flipped)
-        others = decoder.others
+        reader = FormatReader(files, scheme)
+        for key, shape, read, flipped in reader.weights():
+            weights[key] = StoredWeight.of(shape, torch.float32, read, True, flipped)
+        others = reader.others
 
     def wide(key: str) -> Matrix:
         return Wide(files.mapped(key).to(files.device))
 
     for key, (dtype, shape) in others.items():
         if dtype in _WIDE and len(shape) in (2, 3):
-            weights[key] = Stored.of(shape, _WIDE[dtype], partial(wide, key), is_narrow=False)
+            weights[key] = StoredWeight.of(shape, _WIDE[dtype], partial(wide, key), is_narrow=False)
         else:
             weights[key] = files.mapped(key)
     return weights
 
 
 def _stack_experts(weights: dict[str, torch.Tensor]) -> None:
-    """Quantizers save Gemma 4's experts one by one, and transformers knows them only stacked."""
+    """Stacks Gemma 4's experts, which quantizers save one by one, as transformers wants them."""
     found = defaultdict[str, dict[tuple[str, int], torch.Tensor]](dict)
     for key in list(weights):
         if match := re.fullmatch(
@@ -180,18 +180,18 @@ def _hint(weights: dict[str, Any]) -> str:
 
 
 def _read_weights(model: Any, files: Files, settings: EngineSettings, dtype: torch.dtype) -> None:
-    """Puts what it stands for in the place of each `Stored`. Tied weights stay tied."""
+    """Puts what it stands for in the place of each `StoredWeight`. Tied weights stay tied."""
     keeps_narrow = settings.pooling is None
     keeps_type = keeps_narrow and (files.device.type, dtype) == ("cpu", torch.float32)
 
-    def matrix(stored: Stored, flipped: bool) -> Matrix:
+    def matrix(stored: StoredWeight, flipped: bool) -> Matrix:
         read = stored.matrix(flipped)
         if isinstance(read, Wide) and not keeps_type:
             read = Wide(read.widen(stored.dtype))
         files.release()
         return read
 
-    def weight(module: nn.Module, name: str, stored: Stored) -> Any:
+    def weight(module: nn.Module, name: str, stored: StoredWeight) -> Any:
         is_matrix, flipped = keeps_narrow and is_large(module, name, stored), is_transposed(module)
         # Stacking wide experts copies them, so a stack that will be rounded is read only then.
         is_rounded = stored.ndim == 3 and settings.quantization != "none"
@@ -203,10 +203,10 @@ def _read_weights(model: Any, files: Files, settings: EngineSettings, dtype: tor
         values = read.values if is_matrix and isinstance(read, Wide) else read.widen(stored.dtype)
         return nn.Parameter(values, requires_grad=False)
 
-    made: dict[int, tuple[Stored, Any]] = {}
+    made: dict[int, tuple[StoredWeight, Any]] = {}
     for module in model.modules():
         for name, stored in (module._parameters | module._buffers).items():
-            if not isinstance(stored, Stored):
+            if not isinstance(stored, StoredWeight):
                 continue
             if id(stored) not in made:
                 made[id(stored)] = stored, weight(module, name, stored)
@@ -221,7 +221,7 @@ def _read_weights(model: Any, files: Files, settings: EngineSettings, dtype: tor
 
 
 def _belongs_to_a_layer(model: Any, key: str) -> bool:
-    """Unlike a tower, a draft head or a layer past the last, which are whole parts left out."""
+    """Whether a weight is part of a layer that runs, unlike a tower's or a draft head's."""
     module, is_in_layer = model, False
     prefix = model.base_model_prefix
     names = key.split(".")[:-1]

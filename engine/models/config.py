@@ -27,7 +27,7 @@ def check_layers(config: Any) -> None:
 
 
 def context_limit(config: Any) -> ContextLimit | None:
-    """Up to this length, what a token sees does not depend on the other jobs in its step."""
+    """The longest context in which what a token sees does not depend on its step's other jobs."""
     stated = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     original = getattr(config, "original_max_position_embeddings", None)

@@ -34,7 +34,7 @@ def choose_device(name: str) -> torch.device:
 
 
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
-    """The PCI bus shows a card even when it has no driver."""
+    """Whether the machine has an NVIDIA card, which the PCI bus shows even without a driver."""
     cards = (
         (folder / "vendor").read_text().strip() + (folder / "class").read_text()[:4]
         for folder in root.glob("sys/bus/pci/devices/*")

@@ -36,7 +36,7 @@ from .runner import Unavailable
 
 @dataclass(frozen=True)
 class Family:
-    """How it differs from Llama, beyond what its modules and config show by themselves."""
+    """How a family differs from Llama, beyond what its modules and config show by themselves."""
 
     # A norm multiplies by this plus its weight.
     norm_offset: float = 0.0
@@ -64,7 +64,7 @@ _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gel
 
 
 def describe(body: Any, head: Any, positions: int) -> Program:
-    """`body` is the decoder without its head. Raises `Unavailable`."""
+    """Writes the program of `body`, a decoder without its head. Raises `Unavailable`."""
     config = body.config
     if (family := FAMILIES.get(config.model_type)) is None:
         raise Unavailable(f"they do not cover {config.model_type}")
@@ -220,7 +220,7 @@ class _Writer:
         return made
 
     def _beside_experts(self, layer: Any) -> list[Operation]:
-        """Gemma 4's MLP, router and experts each have their own norms."""
+        """Gemma 4's MLP, router and experts, each with norms of its own."""
         router, first = layer.router, self.norm(layer.post_feedforward_layernorm_1)
         second = self.norm(layer.post_feedforward_layernorm_2)
         return [
@@ -273,7 +273,7 @@ def _position_scales(rope: dict[str, Any], places: Tensor) -> Tensor | None:
 
 
 def _rotations(body: Any, places: Tensor) -> Callable[[Any], tuple[Tensor, Tensor]]:
-    """For a kind of layer. They come from the model's own code, which knows every scaling."""
+    """RoPE's tables for each kind of layer, from the model's code, which knows every scaling."""
     rope = body.rotary_emb
 
     def piece(places: Tensor, *kind: str) -> Tensor:

@@ -10,7 +10,7 @@ from ...schemas.errors import FatalError, first_line
 from ..interface import EngineSettings, Limits
 from ..layers.cpu.memory import trim_heap
 from ..process.core import EngineCore
-from ..process.image_slicer import Encoder
+from ..process.image_slicer import ImageEncoder
 from ..sampling.guide import Guides
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sizes import BLOCK_TOKENS, CacheSize, divide_states
@@ -34,7 +34,7 @@ def load_engine(settings: EngineSettings) -> EngineCore:
 
 @torch.inference_mode()
 def build_engine(model: Any, settings: EngineSettings, as_cuda: bool = False) -> EngineCore:
-    """It takes the model over. `as_cuda` runs the CUDA path's code on the CPU, to test it."""
+    """Builds an engine, which takes the model over. `as_cuda` tests the CUDA path on the CPU."""
     on_cpu = model.device.type == "cpu"
     config = model.config.get_text_config()
     max_model_len = _context(config, settings.max_model_len)
@@ -91,7 +91,7 @@ def build_engine(model: Any, settings: EngineSettings, as_cuda: bool = False) ->
 def _divided(
     runner: Runner, limits: Limits, kv_bytes: int, flag: str, may_shorten: bool
 ) -> tuple[Limits, CacheSize]:
-    """Recurrent state may take half of the cache. The limits are cut to what fits."""
+    """Divides the cache, up to half of it for recurrent state, and cuts the limits to what fits."""
     slots, sequences, context = 0, limits.max_num_seqs, limits.max_model_len
     if runner.state_bytes:
         slots, sequences = divide_states(kv_bytes // 2 // runner.state_bytes, sequences)
@@ -110,7 +110,7 @@ def _divided(
     return replace(limits, max_num_seqs=sequences, max_model_len=fitting, kv_tokens=tokens), cache
 
 
-def _tower(model: Any, settings: EngineSettings) -> Encoder | None:
+def _tower(model: Any, settings: EngineSettings) -> ImageEncoder | None:
     if settings.vision is None:
         return None
     try:

@@ -9,7 +9,7 @@ _SRGB = ImageCms.createProfile("sRGB")
 
 
 def as_seen(data: bytes) -> Image.Image:
-    """Upright, in 8-bit sRGB, and on white where it is transparent. Of an animation, its start."""
+    """An image's first frame: upright, in 8-bit sRGB, and on white where it is transparent."""
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     profile = image.info.get("icc_profile")
     if image.mode.startswith("I"):

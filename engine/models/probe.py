@@ -89,7 +89,7 @@ def _packed_logits(runner: Runner, length: int, adapter: int = NO_ADAPTER) -> Te
 
 
 def _distance(found: Tensor, expected: Tensor) -> float:
-    """Of the worse prompt's middle row, since rounding may send one token to another expert.
+    """The relative error of the worse prompt's median row, since one token may change expert.
 
     A number that is added to every logit changes nothing, and must not hide a difference.
     """
@@ -161,7 +161,7 @@ def run_largest_step(runner: Runner, limits: Limits) -> int:
 
 
 def _lengths(tokens: int, sequences: int, limits: Limits) -> list[int]:
-    """At least that many prompts with those tokens between them, the first as long as can be."""
+    """Lengths for `sequences` or more prompts with `tokens` in all, the first as long as can be."""
     lengths: list[int] = []
     while tokens > 0 and len(lengths) < limits.max_num_seqs:
         others = max(0, sequences - len(lengths) - 1)

@@ -42,7 +42,7 @@ class RecurrentLayers:
         self._slots.clear()
 
     def begin(self, chunks: list[Chunk], gate: Callable[[], None]) -> None:
-        """transformers' code changes a state in place, so it is copied if it must be kept."""
+        """Prepares a step's states. transformers changes them in place, so some are copied."""
         self._chunks, self._gate = chunks, gate
         for chunk in chunks if self.count else ():
             (target,) = chunk.targets
@@ -85,7 +85,7 @@ def _tensors(cache: Any) -> Iterator[Tensor]:
 
 
 def _copied(cache: Any) -> Any:
-    """`deepcopy` gives the same, several times more slowly."""
+    """A deep copy of a cache, made several times more quickly than by `deepcopy`."""
 
     def cloned(value: Any) -> Any:
         if isinstance(value, dict):

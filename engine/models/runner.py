@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..scheduler.sequence import Chunk
 from ..scheduler.sizes import Windows
-from ..transfer import Pace, upload
+from ..transfer import RunAheadLimit, upload
 
 
 class Unavailable(Exception):
@@ -36,12 +36,12 @@ class Runner(Protocol):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """In one block, and so in one table."""
+        """The bytes of a token in one block, and so in one table."""
         ...
 
     @property
     def state_bytes(self) -> int:
-        """Of one slot of recurrent state. Each chunk names the slots to read and to write."""
+        """The bytes of a slot of recurrent state. Each chunk names the slots to read and write."""
         ...
 
     def allocate(self, blocks: int, slots: int = 0) -> None:
@@ -55,7 +55,7 @@ class Runner(Protocol):
     def forward(
         self, chunks: list[Chunk], interrupt: ctypes.c_int, awaited: Tensor | None = None
     ) -> Logits | None:
-        """For each chunk's scored positions and then, if it samples, its last token and its drafts.
+        """The logits of each chunk's scored positions and, if it samples, last token and drafts.
 
         Gives up and returns None if another thread sets `interrupt`, which is read between layers.
         `awaited` holds the tokens of the step that still runs, to which negative token ids refer.
@@ -72,10 +72,10 @@ class LayerGate:
 
     def __init__(self, interrupt: ctypes.c_int, device: torch.device) -> None:
         self._interrupt = interrupt
-        self._pace = Pace(device)
+        self._run_ahead = RunAheadLimit(device)
 
     def __call__(self) -> None:
-        self._pace()
+        self._run_ahead()
         if self._interrupt.value:
             raise Interrupted
 

@@ -29,7 +29,7 @@ _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
 
 class TorchRunner:
-    """It learns the shapes of the KV cache from its first step: they differ from layer to layer."""
+    """Runs steps through transformers. It learns each layer's shape of KV cache in the first."""
 
     overlap_tokens = 0
 
@@ -74,7 +74,7 @@ class TorchRunner:
         self._caches = {at: self._cache(shape) for at, shape in self._shapes().items()}
 
     def warm_up(self) -> None:
-        """The probes have done that."""
+        """Does nothing, since the probes have run the model."""
 
     def forward(
         self, chunks: list[Chunk], interrupt: ctypes.c_int, awaited: Tensor | None = None
@@ -122,7 +122,7 @@ class TorchRunner:
         return output.logits[0].float()
 
     def _tables(self) -> Tables:
-        """Layers can share a cache only if they are alike. If not, all keep every block."""
+        """The layers' block tables. Unless all layers are alike in shape, all keep every block."""
         are_alike = len({shape for _, shape in self._layers}) == 1
         return arrange([(window if are_alike else None, 1) for window, _ in self._layers])
 

@@ -34,7 +34,7 @@ class Tower:
             raise ValueError("its tower does not give the number of vectors that its config says")
 
     def work_on(self, encoding: Encoding) -> None:
-        """One slice. After the last, the encoding has its vectors or its problem."""
+        """Does one slice of an image. After the last, the encoding has vectors or a problem."""
         if encoding not in self._under_way:
             self._under_way[encoding] = self._slices(encoding.data)
         try:

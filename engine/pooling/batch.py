@@ -15,8 +15,8 @@ Gate = Callable[[], None]
 
 
 @dataclass(frozen=True)
-class Batch:
-    """The tensors hold the inputs' tokens end to end, without padding."""
+class PoolingBatch:
+    """A step's inputs. Its tensors hold their tokens end to end, without padding."""
 
     inputs: list[list[int]]
     types: list[list[int] | None]
@@ -51,7 +51,7 @@ class Batch:
         return self.tensor(np.arange(self.starts[-1]) - np.repeat(self.starts[:-1], self.lengths))
 
     def positions_after(self, pad_id: int) -> Tensor:
-        """As RoBERTa numbers them: from the padding token's id, which is itself passed over."""
+        """Positions as RoBERTa numbers them: from the padding token's id, which is passed over."""
         counted = self.token_ids != pad_id
         total = counted.cumsum(0)
         before = (total - counted.long())[torch.arange(len(total)).to(total) - self.positions]
@@ -77,6 +77,6 @@ class Batch:
 class Encoder(Protocol):
     name: str
 
-    def states(self, batch: Batch, gate: Gate) -> Tensor:
+    def states(self, batch: PoolingBatch, gate: Gate) -> Tensor:
         """The last layer's output, [tokens, hidden]."""
         ...

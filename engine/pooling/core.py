@@ -32,10 +32,10 @@ class PoolingModel(Protocol):
         ...
 
 
-def pool_limits(
+def pooling_limits(
     settings: EngineSettings, longest: int, on_cpu: bool, description: str, dtype: str = "float32"
 ) -> Limits:
-    """`kv_tokens` bounds the work that a worker claims ahead, so that its peers get some too."""
+    """An engine's limits. `kv_tokens` bounds what a worker claims ahead, so that peers get work."""
     return Limits(
         max_num_seqs=settings.max_num_seqs or (128 if on_cpu else 1024),
         max_num_batched_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 16_384),
@@ -97,7 +97,7 @@ class PoolingCore:
                 raise _Unwanted
 
     def _check(self, part: InputRange) -> Failure | None:
-        """The kernels trust what passes here."""
+        """Why a part's inputs cannot be run, if they cannot. The kernels trust what passes here."""
         request, model = part.job.request, self.model
         longest = self.scheduler.limits.max_model_len
         for index in range(part.start, part.end):

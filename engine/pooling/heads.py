@@ -11,13 +11,13 @@ from torch.nn.functional import embedding_bag, normalize
 
 from ...schemas.errors import FatalError, first_line
 from ...schemas.inference.pooling import Dense, Mode, Pooling
-from .batch import Batch
+from .batch import PoolingBatch
 
-Head = Callable[[Tensor, Batch], Tensor]
+Head = Callable[[Tensor, PoolingBatch], Tensor]
 
 
-def pool(states: Tensor, batch: Batch, mode: Mode) -> Tensor:
-    """In fp32. A number that is not finite spoils only its own input."""
+def pool(states: Tensor, batch: PoolingBatch, mode: Mode) -> Tensor:
+    """Pools each input's states in fp32. A number that is not finite spoils only its own input."""
     spans = [
         range(start + min(unpooled, length - 1), start + length)
         for start, length, unpooled in zip(
@@ -39,14 +39,14 @@ def pool(states: Tensor, batch: Batch, mode: Mode) -> Tensor:
 
 
 def embedder_head(pooling: Pooling, folder: Path, device: torch.device) -> Head:
-    """All but a last normalising, which follows a request's cut to fewer dimensions."""
+    """An embedder's pooling and dense layers, short of the normalising after a request's cut."""
     modules = pooling.modules[:-1] if pooling.is_normalized else pooling.modules
     stages = [
         _dense(each, folder).to(device) if isinstance(each, Dense) else normalize
         for each in modules
     ]
 
-    def head(states: Tensor, batch: Batch) -> Tensor:
+    def head(states: Tensor, batch: PoolingBatch) -> Tensor:
         rows = torch.cat([pool(states, batch, mode) for mode in pooling.modes], dim=1)
         for stage in stages:
             rows = stage(rows)
@@ -94,12 +94,12 @@ def classifier_head(model: Any) -> Head | None:
 
 
 def _last_token_head(score: nn.Module, pad_id: int | None) -> Head:
-    """A decoder scores the last token that is not its padding token."""
+    """A decoder's head, which scores the last token that is not its padding token."""
 
     def last(ids: list[int]) -> int:
         return next((at for at in reversed(range(len(ids))) if ids[at] != pad_id), 0)
 
-    def head(states: Tensor, batch: Batch) -> Tensor:
+    def head(states: Tensor, batch: PoolingBatch) -> Tensor:
         return score(states[batch.first_rows + batch.tensor(list(map(last, batch.inputs)))]).float()
 
     return head

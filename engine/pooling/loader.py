@@ -20,10 +20,10 @@ from ..models.checkpoint import load_checkpoint
 from ..models.config import slides
 from ..models.families import FAMILIES
 from . import native_encoder
-from .batch import Batch, Encoder
-from .core import PoolingCore, pool_limits
+from .batch import Encoder, PoolingBatch
+from .core import PoolingCore, pooling_limits
 from .heads import Head, classifier_head, embedder_head
-from .model import Forward, TorchPoolModel
+from .model import Forward, TorchPoolingModel
 from .native_decoder import NativeDecoder
 from .torch_encoders import PackedEncoder, PaddedEncoder, token_types
 
@@ -33,13 +33,13 @@ logger = logging.getLogger("fairlane.engine")
 _PROBE_LENGTHS = (5, 72, 16, 19)
 
 
-def load_pool_engine(settings: EngineSettings) -> PoolingCore:
-    return build_pool_engine(load_checkpoint(settings), settings)
+def load_pooling_engine(settings: EngineSettings) -> PoolingCore:
+    return build_pooling_engine(load_checkpoint(settings), settings)
 
 
 @torch.inference_mode()
-def build_pool_engine(model: Any, settings: EngineSettings) -> PoolingCore:
-    """It takes the model over."""
+def build_pooling_engine(model: Any, settings: EngineSettings) -> PoolingCore:
+    """Builds an engine, which takes the model over."""
     pooling, device = settings.pooling, model.device
     assert pooling is not None
     check_quantization(settings, model.dtype is torch.float32, device.type != "cpu")
@@ -71,8 +71,8 @@ def build_pool_engine(model: Any, settings: EngineSettings) -> PoolingCore:
         dtype += " with TF32 products"
     description = f"{device}, {dtype}, {(fast or padded).name}"
     return PoolingCore(
-        pool_limits(settings, longest, device.type == "cpu", description, dtype),
-        TorchPoolModel(forward, pooling, device, vocabulary, token_types(model)),
+        pooling_limits(settings, longest, device.type == "cpu", description, dtype),
+        TorchPoolingModel(forward, pooling, device, vocabulary, token_types(model)),
     )
 
 
@@ -88,7 +88,7 @@ class _Probe:
     ) -> None:
         rng, types = random.Random(0), token_types(model) or 1
         lengths = [min(length, longest) for length in _PROBE_LENGTHS]
-        self._batch = Batch(
+        self._batch = PoolingBatch(
             inputs=[rng.choices(range(vocabulary), k=length) for length in lengths],
             types=[sorted(rng.choices(range(types), k=length)) for length in lengths],
             unpooled=[0] * len(lengths),
@@ -154,7 +154,7 @@ def _is_a_plain_decoder(config: Any) -> bool:
 
 
 def _longest(model: Any, pooling: Pooling, settings: EngineSettings) -> int:
-    """sentence-transformers' limit may be raised as far as the model has positions."""
+    """The most tokens in an input, which may be raised as far as the model has positions."""
     longest = settings.max_model_len or pooling.max_length
     context = getattr(model.config, "max_position_embeddings", None)
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)

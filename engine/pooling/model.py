@@ -9,14 +9,14 @@ from torch.nn.functional import normalize
 from ...schemas.inference.pooling import Pooling
 from ..interface import PoolingRequest
 from ..process.core import is_out_of_memory
-from .batch import Batch, Gate
+from .batch import Gate, PoolingBatch
 from .scheduler import InputRange
 
 # One row for each input: a vector before its last normalising, or a logit.
-Forward = Callable[[Batch, Gate], Tensor]
+Forward = Callable[[PoolingBatch, Gate], Tensor]
 
 
-class TorchPoolModel:
+class TorchPoolingModel:
     def __init__(
         self,
         forward: Forward,
@@ -43,8 +43,8 @@ class TorchPoolModel:
         split = rows.split([part.end - part.start for part in parts])
         return [self._finish(each, p.job.request) for each, p in zip(split, parts, strict=True)]
 
-    def _batch(self, parts: list[InputRange]) -> Batch:
-        batch = Batch([], [], [], self._device)
+    def _batch(self, parts: list[InputRange]) -> PoolingBatch:
+        batch = PoolingBatch([], [], [], self._device)
         for part in parts:
             request, count = part.job.request, part.end - part.start
             types, unpooled = request.type_ids, request.unpooled

@@ -13,11 +13,11 @@ from ..layers.program import Attend
 from ..models.families import describe
 from ..models.runner import Unavailable
 from ..scheduler.sizes import BLOCK_TOKENS, blocks_for
-from .batch import Batch, Gate
+from .batch import Gate, PoolingBatch
 
 
 class NativeDecoder:
-    """Each layer is a call of its own, so that a step can pause between any two."""
+    """Runs a decoder one layer to a call, so that a step can pause between any two."""
 
     def __init__(self, model: Any, packer: Packer, longest: int) -> None:
         program = describe(model.base_model, None, longest)
@@ -30,7 +30,7 @@ class NativeDecoder:
         self._layers = len(program.layers)
         self._block_floats = 2 * BLOCK_TOKENS * max(op.kv_heads * op.head_size for op in attends)
 
-    def states(self, batch: Batch, gate: Gate) -> Tensor:
+    def states(self, batch: PoolingBatch, gate: Gate) -> Tensor:
         state, never = self._embed(batch.token_ids), ctypes.c_int()
         table_starts, blocks = array("i"), 0
         for length in batch.lengths:

@@ -12,7 +12,7 @@ from ..layers.cpu import structs
 from ..layers.cpu.packing import Packer
 from ..models.runner import Unavailable
 from ..weights.linear import Linear
-from .batch import Batch, Gate
+from .batch import Gate, PoolingBatch
 from .torch_encoders import position_ids, token_types
 
 # Where a family keeps its layers, and in each: query, key, value, output, norm, up, down, norm.
@@ -40,7 +40,7 @@ _PANEL = 32
 
 
 class NativeEncoder:
-    """Keeps only the embeddings of the transformers model, so that the rest can be freed."""
+    """Runs an encoder. It keeps only the model's embeddings, so that the rest can be freed."""
 
     def __init__(self, model: Any, packer: Packer, longest: int) -> None:
         config, body = model.config, model.base_model
@@ -73,7 +73,7 @@ class NativeEncoder:
         self._blocks = torch.arange(reach, dtype=torch.int32)
         self.name = packer.name
 
-    def states(self, batch: Batch, gate: Gate) -> Tensor:
+    def states(self, batch: PoolingBatch, gate: Gate) -> Tensor:
         state, starts = self._embed(batch), array("i", batch.starts)
         step = structs.EncoderStep(
             state=state.data_ptr(),
@@ -89,7 +89,7 @@ class NativeEncoder:
             self._packer.kernels.run("encode", step)
         return state
 
-    def _embed(self, batch: Batch) -> Tensor:
+    def _embed(self, batch: PoolingBatch) -> Tensor:
         types = {"token_type_ids": batch.type_ids[None]} if self._has_types else {}
         positions = position_ids(self._embeddings, batch)[None]
         state = self._embeddings(input_ids=batch.token_ids[None], position_ids=positions, **types)

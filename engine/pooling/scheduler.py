@@ -21,7 +21,7 @@ from ..scheduler.pacer import StepLimit
 _MAX_DEPTH = 3
 
 
-class Job(Schedulable):
+class PoolingJob(Schedulable):
     def __init__(self, request: PoolingRequest) -> None:
         self.request = request
         self.done = 0
@@ -31,7 +31,7 @@ class Job(Schedulable):
 class InputRange(NamedTuple):
     """A job's inputs from `start` up to `end`, to be computed in one step."""
 
-    job: Job
+    job: PoolingJob
     start: int
     end: int
     tokens: int
@@ -44,12 +44,12 @@ class InputRange(NamedTuple):
 class PoolingScheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.sequences: dict[SequenceId, Job] = {}
+        self.sequences: dict[SequenceId, PoolingJob] = {}
         self.ledger = Ledger()
         self.queued: set[Flow] = set()
         self._under_way: list[list[InputRange]] = []
         self._step_limit = StepLimit(limits.max_num_batched_tokens)
-        self._suspects: list[Job] = []
+        self._suspects: list[PoolingJob] = []
         self._was_trial = False
 
     @property
@@ -61,7 +61,7 @@ class PoolingScheduler:
         return self._suspects[0].request.id.job if self._suspects and is_due else None
 
     def add(self, request: PoolingRequest) -> None:
-        job = self.sequences[request.id] = Job(request)
+        job = self.sequences[request.id] = PoolingJob(request)
         if request.on_trial:
             self._suspects.append(job)
 
@@ -138,7 +138,7 @@ class PoolingScheduler:
         tokens = sum(part.tokens for part in self._under_way.pop())
         return self._step_limit.note_out_of_memory(max(2, tokens))
 
-    def _holds(self, job: Job) -> bool:
+    def _holds(self, job: PoolingJob) -> bool:
         return self.sequences.get(job.request.id) is job
 
     def _policy_ahead(self) -> QueuePolicy:
@@ -149,7 +149,7 @@ class PoolingScheduler:
                 ledger.charge(part.job.flow, part.tokens, 0)
         return QueuePolicy.of(ledger)
 
-    def _overtakers(self) -> list[Job]:
+    def _overtakers(self) -> list[PoolingJob]:
         """The queries that rank before the newest step's jobs, or rank equal and are shorter."""
         newest, step_tokens = self._under_way[-1], self._step_limit.tokens
         if (
@@ -167,16 +167,16 @@ class PoolingScheduler:
             return []
         policy = self._policy_ahead()
 
-        def place(job: Job) -> tuple[Any, ...]:
+        def place(job: PoolingJob) -> tuple[Any, ...]:
             standing = job.request.standing
             return policy.rank(standing), standing.priority, job.tokens_left
 
         bar = max(place(part.job) for part in newest)
         return [job for job in queries if place(job) < bar]
 
-    def _fill(self, jobs: Iterable[Job], policy: QueuePolicy) -> list[InputRange]:
+    def _fill(self, jobs: Iterable[PoolingJob], policy: QueuePolicy) -> list[InputRange]:
         """Hands out the step's tokens in the policy's order, charging its ledger on the way."""
-        parts: dict[Job, InputRange] = {}
+        parts: dict[PoolingJob, InputRange] = {}
         room, ends_query = self._step_limit.tokens, False
         for line in next_lines(policy.lines(jobs), lambda e: policy.rank(e[0].request.standing)):
             job = line[0]

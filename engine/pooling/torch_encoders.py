@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from ..transfer import Pace
-from .batch import Batch, Gate
+from ..transfer import RunAheadLimit
+from .batch import Gate, PoolingBatch
 
 _IMPLEMENTATION = "fairlane_packed"
 
@@ -38,14 +38,14 @@ class PaddedEncoder:
             for layer in layers if isinstance(layers, nn.ModuleList) else ():
                 layer.register_forward_pre_hook(_before_layer)
 
-    def states(self, batch: Batch, gate: Gate) -> Tensor:
+    def states(self, batch: PoolingBatch, gate: Gate) -> Tensor:
         outputs = self._run(self._model.base_model, batch, gate)
         return torch.cat([rows[:n] for rows, n in zip(outputs, batch.lengths, strict=True)])
 
-    def logits(self, batch: Batch, gate: Gate) -> Tensor:
+    def logits(self, batch: PoolingBatch, gate: Gate) -> Tensor:
         return torch.stack(self._run(self._model, batch, gate)).float()
 
-    def _run(self, model: Any, batch: Batch, gate: Gate) -> list[Tensor]:
+    def _run(self, model: Any, batch: PoolingBatch, gate: Gate) -> list[Tensor]:
         outputs: dict[int, Tensor] = {}
         # Without a padding token, a classifier cannot tell where an input ends in a batch.
         can_pad = self._pad_id is not None and self._pad_id >= 0
@@ -84,7 +84,7 @@ class PackedEncoder:
         if model.config._attn_implementation != _IMPLEMENTATION:
             raise NotImplementedError("it does not use transformers' attention hook")
 
-    def states(self, batch: Batch, gate: Gate) -> Tensor:
+    def states(self, batch: PoolingBatch, gate: Gate) -> Tensor:
         arguments = self._options | {
             "input_ids": batch.token_ids[None],
             "position_ids": position_ids(getattr(self._body, "embeddings", None), batch)[None],
@@ -102,7 +102,7 @@ class PackedEncoder:
 class _PartedAttention:
     """Attention within each input. Only here are inputs padded, to share a call with their like."""
 
-    def __init__(self, batch: Batch, windows: set[int]) -> None:
+    def __init__(self, batch: PoolingBatch, windows: set[int]) -> None:
         self._groups = [(rows, real) for _, rows, real in batch.groups(_SLACK)]
         self._windows = windows
         self._masks = cache(self._mask)
@@ -146,7 +146,7 @@ def token_types(model: Any) -> int | None:
     return getattr(model.config, "type_vocab_size", None) or None
 
 
-def position_ids(embeddings: Any, batch: Batch) -> Tensor:
+def position_ids(embeddings: Any, batch: PoolingBatch) -> Tensor:
     pad_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
     return batch.positions if pad_id is None else batch.positions_after(pad_id)
 
@@ -157,10 +157,10 @@ def _options(body: Any) -> dict[str, Any]:
 
 @contextmanager
 def _gated(gate: Gate, device: torch.device) -> Iterator[None]:
-    pace = Pace(device)
+    run_ahead = RunAheadLimit(device)
 
     def paced() -> None:
-        pace()
+        run_ahead()
         gate()
 
     outer = _gate.set(paced)

@@ -16,7 +16,7 @@ from ..sampling.scoring import StepScores
 from ..scheduler.scheduler import Scheduler
 from ..scheduler.sequence import Chunk
 from ..transfer import Download
-from .image_slicer import Encoder, ImageSlicer
+from .image_slicer import ImageEncoder, ImageSlicer
 
 logger = logging.getLogger("fairlane.engine")
 
@@ -38,7 +38,9 @@ class EngineCore:
     grammars and penalties see them.
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, tower: Encoder | None = None) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, tower: ImageEncoder | None = None
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         # Another thread sets this when a chat arrives. If the scheduler allows, the step is then

@@ -12,12 +12,12 @@ from ..scheduler.sequence import Chunk
 _BESIDE_CHATS = 0.1
 
 
-class Encoder(Protocol):
+class ImageEncoder(Protocol):
     def work_on(self, encoding: Encoding) -> None: ...
 
 
 class ImageSlicer:
-    def __init__(self, encoder: Encoder, scheduler: Scheduler) -> None:
+    def __init__(self, encoder: ImageEncoder, scheduler: Scheduler) -> None:
         self._encoder = encoder
         self._scheduler = scheduler
         self._ended_at = self._took_s = 0.0

@@ -34,7 +34,7 @@ class _Cells:
             yield index, upload(self.values, logits.dtype, logits.device)
 
 
-class _Tally:
+class _TokenCounts:
     """The tokens that a sequence's penalties apply to, and how often each is in its output."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -44,7 +44,7 @@ class _Tally:
         self._places = dict(zip(seen, range(len(seen)), strict=True))
         self._counted = len(prompt)
 
-    def catch_up(self, tokens: list[int]) -> "_Tally":
+    def catch_up(self, tokens: list[int]) -> "_TokenCounts":
         for token_id in tokens[self._counted :]:
             if (place := self._places.setdefault(token_id, len(self.counts))) == len(self.counts):
                 self.token_ids.append(token_id)
@@ -92,21 +92,24 @@ def adjust(logits: Tensor, sequences: list[Sequence]) -> None:
 
 
 def _penalize(logits: Tensor, by_row: dict[int, Sequence]) -> None:
-    tallies: list[_Tally] = []
+    counted: list[_TokenCounts] = []
     settings: list[float] = []
     for row, sequence in by_row.items():
-        sequence.tally, each = sequence.tally or _Tally(sequence), sequence.request.sampling
-        tallies.append(sequence.tally.catch_up(sequence.token_ids))
+        sequence.token_counts, each = (
+            sequence.token_counts or _TokenCounts(sequence),
+            sequence.request.sampling,
+        )
+        counted.append(sequence.token_counts.catch_up(sequence.token_ids))
         settings += (row, each.repetition_penalty, each.presence_penalty, each.frequency_penalty)
-    sizes, device = [len(each.counts) for each in tallies], logits.device
+    sizes, device = [len(each.counts) for each in counted], logits.device
     if not any(sizes):
         return
 
     def joined(arrays: "Iterable[array[Any]]", dtype: torch.dtype) -> Tensor:
         return send(torch.frombuffer(bytearray().join(arrays), dtype=dtype), device)
 
-    columns = joined((each.token_ids for each in tallies), torch.int32)
-    counts = joined((each.counts for each in tallies), torch.float32)
+    columns = joined((each.token_ids for each in counted), torch.int32)
+    counts = joined((each.counts for each in counted), torch.float32)
     by_cell = (
         upload(settings, torch.float32, device)
         .view(-1, 4)
@@ -120,7 +123,7 @@ def _penalize(logits: Tensor, by_row: dict[int, Sequence]) -> None:
 
 
 def _mask(logits: Tensor, by_row: dict[int, Sequence]) -> None:
-    """The masks travel as bits, and are spread out on the device."""
+    """Rules out the tokens that grammars forbid. The masks go to the device as bits."""
     guides = [each.guide for each in by_row.values() if each.guide]
     vocabulary, width, device = guides[0].vocabulary, logits.shape[1], logits.device
     assert vocabulary is not None

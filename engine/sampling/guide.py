@@ -27,7 +27,7 @@ _BYTES_PER_DRAFT = 5
 
 
 class Vocabulary:
-    """As llguidance has it, with an end token after the model's last."""
+    """A model's vocabulary as llguidance has it, with an end token after the model's last."""
 
     def __init__(self, compiler: "Compiler") -> None:
         self.compiler, tokenizer = compiler, compiler.tokenizer
@@ -89,7 +89,7 @@ class Guide:
 
 
 class Guides:
-    """Compiles on a thread of its own, so that a large grammar holds up no step."""
+    """Makes guides, compiling on a thread of its own, so that a large grammar holds up no step."""
 
     def __init__(self, model_folder: str, vocab_size: int) -> None:
         @cache

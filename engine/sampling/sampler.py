@@ -35,7 +35,7 @@ _SHORTLIST = 1024
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    """`logits` is [sequences, vocabulary] in fp32, and is overwritten.
+    """Picks a token for each row of `logits`, which is in fp32 and is overwritten.
 
     The tokens stay on the logits' device, and nothing here waits for it.
     """

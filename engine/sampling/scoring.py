@@ -59,7 +59,7 @@ class StepScores:
         self._labels.append((request.id, True))
 
     def rows(self, sampled: Tensor) -> list[Tensor]:
-        """Still on the device."""
+        """The prompts' and the sampled tokens' log probabilities, still on the device."""
         for index, chunk, logprobs in self._waiting:
             request = chunk.sequence.request
             width = request.sampling.logprobs or 0
@@ -74,7 +74,7 @@ class StepScores:
 
 
 def _rows(logprobs: Tensor, token_ids: Tensor, width: int) -> Tensor:
-    """In the layout of schemas/inference/scores.py."""
+    """Tokens' log probabilities, in the layout of schemas/inference/scores.py."""
     logprobs.nan_to_num_(nan=FLOOR).clamp_(min=FLOOR)
     own = logprobs.gather(1, token_ids.unsqueeze(1))
     rank = (logprobs > own).sum(dim=-1, keepdim=True) + 1

@@ -5,7 +5,7 @@ from array import array
 from collections import Counter, OrderedDict
 
 from ...schemas.flows import Flow
-from .sequence import Sequence, Table
+from .sequence import BlockTable, Sequence
 from .sizes import BLOCK_TOKENS, CacheSize, blocks_for, first_seen
 from .states import StatePool
 
@@ -190,7 +190,7 @@ class BlockPool:
     def _open(self, sequence: Sequence, length: int) -> None:
         """Makes it a holder, with tables of at least that length."""
         if not sequence.tables:
-            sequence.tables = [Table() for _ in self._windows]
+            sequence.tables = [BlockTable() for _ in self._windows]
             self.holders += 1
             self._holders_by_flow[sequence.flow] += 1
             self._holds_by_flow.setdefault(sequence.flow, Counter())

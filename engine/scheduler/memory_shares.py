@@ -58,7 +58,7 @@ class MemoryShares:
         return self._held(flow) - self._shares[flow]
 
     def victims(self, taker: Sequence, holders: list[Sequence]) -> Iterator[Sequence]:
-        """Of `holders`, which come least deserving first, those that may lose their memory."""
+        """The holders that may lose their memory to `taker`. They come least deserving first."""
         is_within_share = self.is_within_share(taker)
         wants_time_slice = (
             not is_within_share and 2 * self._held(taker.flow) <= self._shares[taker.flow]

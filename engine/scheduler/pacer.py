@@ -46,6 +46,6 @@ class StepLimit:
             self.tokens = min(self.tokens + 1 + self.tokens // 8, self._most)
 
     def note_out_of_memory(self, tokens: int) -> int:
-        """Returns the new limit, which is 0 if a step of one token did not fit."""
+        """Halves the limit and returns it. It is 0 if a step of one token did not fit."""
         self.tokens, self._good_steps = tokens // 2, 0
         return self.tokens

@@ -15,7 +15,7 @@ from .images import Encoding
 _SCORES_PER_STEP = 200_000
 
 
-class Table(list[int]):
+class BlockTable(list[int]):
     """The block of every 16 positions, for one group of layers. Only [first:stop] are held."""
 
     first = stop = 0
@@ -36,7 +36,7 @@ class Sequence:
         # How many tokens have their keys and values in its blocks.
         self.computed = 0
         # While it holds memory, one for each of the runner's `windows`, all equally long.
-        self.tables: list[Table] = []
+        self.tables: list[BlockTable] = []
         # Up to which position it can be computed with the blocks that it holds.
         self.room = 0
         self.block_keys: list[bytes] = []
@@ -44,7 +44,7 @@ class Sequence:
         self.state = -1
         # The drafter's and the sampler's own notes on it.
         self.lookup: Any = None
-        self.tally: Any = None
+        self.token_counts: Any = None
         # How many prompt tokens have ever been computed, and so charged for, or found cached.
         self.prefilled = len(request.prompt) if request.generated else 0
         # The number of the last step that held it.

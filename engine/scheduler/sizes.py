@@ -39,7 +39,7 @@ class CacheSize(NamedTuple):
         return sum(min(blocks_for(tokens), span) for span in self.spans)
 
     def longest(self, wanted: int) -> int:
-        """Of the contexts up to `wanted` tokens, the longest that fits."""
+        """The longest context that fits, up to `wanted` tokens."""
         return bisect_right(range(1, wanted + 1), self.blocks, key=self.blocks_needed)
 
     def tokens(self, sequences: int, context: int) -> int:

@@ -10,11 +10,11 @@ from .exchanges import ChatExchange
 
 
 class BadAnswer(Exception):
-    """The message is for the job's owner."""
+    """An answer breaks its constraint. The message is for the job's owner."""
 
 
-class Answers:
-    """Its checks are for an answer that ended by itself, and raise `BadAnswer`."""
+class AnswerChecks:
+    """Checks answers that ended by themselves, and raises `BadAnswer` for one that is wrong."""
 
     def __init__(self, model: Model) -> None:
         self._spelling = model.spelling
@@ -22,7 +22,7 @@ class Answers:
         self.close = self._check.close
 
     async def check_tokens(self, request: Request, token_ids: list[int]) -> None:
-        """`token_ids` are those after any thought, and without the end token."""
+        """Checks an answer's tokens, which are those after any thought, without the end token."""
         if not (request.is_strict and request.constraint):
             return
         ordinary = (each for each in token_ids if each not in self._spelling.special)

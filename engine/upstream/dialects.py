@@ -37,7 +37,7 @@ class Unsupported(Exception):
 
 
 def token_settings(kind: Kind, request: Request, generated: int) -> Json:
-    """For a request that goes on after this many tokens of output."""
+    """The settings of a request for token ids that goes on after `generated` tokens of output."""
     sampling = request.sampling
     constraint = request.constraint or (sampling.grammar and {"grammar": sampling.grammar})
     settings = _in_dialect(kind, request, _settings(kind, request, generated))
@@ -45,7 +45,7 @@ def token_settings(kind: Kind, request: Request, generated: int) -> Json:
 
 
 def chat_settings(kind: Kind, request: Request) -> Json:
-    """With the messages, and without the stop strings, which a server would apply to thoughts."""
+    """A chat request's body, without the stop strings, which a server would apply to thoughts."""
     if (request.chat or {}).get("truncate_prompt_tokens", -1) != -1 and kind != "vllm":
         raise Unsupported("truncate_prompt_tokens")
     body = _in_dialect(kind, request, _settings(kind, request, 0) | (request.chat or {}))
@@ -64,7 +64,7 @@ def chat_settings(kind: Kind, request: Request) -> Json:
 
 
 def _only_known(body: Json, known: set[str]) -> Json:
-    """Such a server passes over any other field in silence."""
+    """Drops neutral fields that a server lacks, and refuses others, which it would pass over."""
     if body.get("chat_template_kwargs", {}).keys() - {"enable_thinking", "thinking"}:
         raise Unsupported("chat_template_kwargs")
     neutral = _NEUTRAL | ({"top_k": 1} if body.get("temperature") == 0 else {})

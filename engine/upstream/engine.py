@@ -12,14 +12,14 @@ from ...core.queue_policy import QueuePolicy
 from ...schemas.flows import Flow
 from ...schemas.lanes import Lane
 from ..interface import EngineSettings, Failure, Report, Request, Scored, SequenceId, Summary, Token
-from .answers import Answers, BadAnswer
+from .answers import AnswerChecks, BadAnswer
 from .dialects import Unsupported
 from .driver import Driver
-from .exchanges import Piece
+from .exchanges import StreamUpdate
 from .handshake import Upstream
-from .pace import Pace
+from .pace import ChatPace
 from .preamble import PreambleReader
-from .requests import Requests
+from .requests import SequenceRequests
 from .server import MAX_ERRORS, OUTAGE_PAUSES, Server, UpstreamError
 from .slots import Call, assign_slots
 
@@ -42,9 +42,9 @@ class UpstreamEngine(Driver[Call]):
     def __init__(self, server: Server, upstream: Upstream, settings: EngineSettings) -> None:
         super().__init__(server, upstream, settings)
         self._tasks: dict[Call, asyncio.Task[None]] = {}
-        self._pace = Pace()
+        self._pace = ChatPace()
         self._calls_since_chat = 0
-        self._answers = Answers(upstream.model)
+        self._checks = AnswerChecks(upstream.model)
         # The server has sent something that is in no report.
         self._is_alive = False
         # Lanes that wait out a refusal, and each one's pauses since its last token.
@@ -81,12 +81,12 @@ class UpstreamEngine(Driver[Call]):
 
     async def restart(self) -> None:
         await super().restart()
-        self._requests = Requests(self._server, self._upstream.model, self._info)
+        self._requests = SequenceRequests(self._server, self._upstream.model, self._info)
         self._pauses.clear()
 
     def stop(self) -> None:
         super().stop()
-        self._answers.close()
+        self._checks.close()
 
     def _new_call(self, request: Request) -> Call:
         call, model = Call(request, list(request.generated)), self._upstream.model
@@ -163,15 +163,15 @@ class UpstreamEngine(Driver[Call]):
         if is_first_try and request.sampling.prompt_logprobs is not None:
             call.prompt_scores = await self._requests.prompt_scores(request)
         # The last token waits for the stream's end, which brings the count of cached tokens.
-        last = Piece()
-        async with aclosing(self._requests.of_tokens(call)) as pieces:
-            async for piece in pieces:
-                last.cached_tokens = piece.cached_tokens or last.cached_tokens
+        last = StreamUpdate()
+        async with aclosing(self._requests.of_tokens(call)) as updates:
+            async for update in updates:
+                last.cached_tokens = update.cached_tokens or last.cached_tokens
                 if not last.token_ids:
-                    self._take(call, piece, last)
-                elif piece.token_ids:
+                    self._take(call, update, last)
+                elif update.token_ids:
                     break  # It does not know the token that ends the answer.
-                last.finish_reason = last.finish_reason or piece.finish_reason
+                last.finish_reason = last.finish_reason or update.finish_reason
                 if call.held_tokens:
                     self._is_alive = True
                     self._end_prefill(call)
@@ -179,7 +179,7 @@ class UpstreamEngine(Driver[Call]):
                     break
         is_cut_short = any(each in request.sampling.stop_token_ids for each in last.token_ids)
         if last.finish_reason != "length" and not is_cut_short:
-            await self._answers.check_tokens(request, call.generated[call.preamble_tokens :])
+            await self._checks.check_tokens(request, call.generated[call.preamble_tokens :])
         if is_first_try and last.cached_tokens and call.prompt_scores is None:
             self._report.cached.append((request.id, min(last.cached_tokens, len(request.prompt))))
         if last.token_ids:
@@ -193,30 +193,30 @@ class UpstreamEngine(Driver[Call]):
     async def _relay(self, call: Call) -> None:
         request, reason = call.request, None
         exchange = self._requests.chat_exchange(request)
-        async with aclosing(self._requests.of_chat(call, exchange)) as pieces:
-            async for piece in pieces:
-                reason = reason or piece.finish_reason
+        async with aclosing(self._requests.of_chat(call, exchange)) as updates:
+            async for update in updates:
+                reason = reason or update.finish_reason
                 # Any event counts, since a server may hold back a call until it is whole.
                 self._is_alive = True
-                if piece.text:
-                    self._emit(call, Token(request.id, 0, None, text=piece.text))
+                if update.text:
+                    self._emit(call, Token(request.id, 0, None, text=update.text))
                 if isinstance(exchange.stop_reason, str):
                     break  # It has not been told the stop strings.
                 if len(call.generated) > 2 * self.limits.max_model_len:
                     break  # It heeds no limit.
         if reason == "stop" and exchange.stop_reason is None:
-            await self._answers.check_chat(request, exchange)
+            await self._checks.check_chat(request, exchange)
         if cached := min(exchange.usage.cached_tokens, len(request.prompt)):
             self._report.cached.append((request.id, cached))
         self._report.summaries.append(Summary(request.id, exchange.usage, exchange.stop_reason))
         self._report.ended.append((request.id, reason or "length"))
         self._finish(call)
 
-    def _take(self, call: Call, piece: Piece, last: Piece) -> None:
+    def _take(self, call: Call, update: StreamUpdate, last: StreamUpdate) -> None:
         request = call.request
         room = self.limits.max_model_len - len(request.prompt)
-        for index, token_id in enumerate(piece.token_ids):
-            scores = piece.scores[index : index + 1]
+        for index, token_id in enumerate(update.token_ids):
+            scores = update.scores[index : index + 1]
             is_end = token_id in request.sampling.ending_token_ids
             if is_end or len(call.generated) + 1 >= min(request.sampling.max_tokens, room):
                 last.token_ids, last.scores = [token_id], scores

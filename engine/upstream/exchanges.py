@@ -38,7 +38,7 @@ _REASONS: dict[str, Literal["stop", "length"]] = {
 
 
 @dataclass(slots=True)
-class Piece:
+class StreamUpdate:
     """What one event of a stream adds."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Piece:
 
 
 class TokenExchange:
-    """Fairlane's own template and stop strings are in charge, whatever the server."""
+    """A request in token ids, which leaves Fairlane's own template and stop strings in charge."""
 
     def __init__(self, kind: Kind, model: Model, request: Request, generated: list[int]) -> None:
         self._model = model
@@ -66,33 +66,35 @@ class TokenExchange:
             self.path, self._read = "/v1/completions", self._read_completion
             self.body |= _WITH_USAGE | {"return_token_ids": True}
 
-    def read(self, event: Json) -> Piece:
-        piece = self._read(event)
-        if not all(0 <= each < self._model.vocab_size for each in piece.token_ids):
+    def read(self, event: Json) -> StreamUpdate:
+        update = self._read(event)
+        if not all(0 <= each < self._model.vocab_size for each in update.token_ids):
             raise UpstreamError("it gave a token that --model does not have", 500)
-        return piece
+        return update
 
-    def _read_completion(self, event: Json) -> Piece:
-        piece, choice = _opened(event)
+    def _read_completion(self, event: Json) -> StreamUpdate:
+        update, choice = _opened(event)
         if (token_ids := choice.get("token_ids")) is None:
             token_ids = self._model.spelling.tokens_for(choice.get("text") or "")
-        piece.token_ids = token_ids
+        update.token_ids = token_ids
         if token_ids and self._width is not None:
-            piece.scores = _scores(choice.get("logprobs"), len(token_ids), self._width)
-        return piece
+            update.scores = _scores(choice.get("logprobs"), len(token_ids), self._width)
+        return update
 
-    def _read_llama(self, event: Json) -> Piece:
+    def _read_llama(self, event: Json) -> StreamUpdate:
         if event["stop"]:
-            return Piece(finish_reason="length" if event.get("stop_type") == "limit" else "stop")
+            return StreamUpdate(
+                finish_reason="length" if event.get("stop_type") == "limit" else "stop"
+            )
         count, self._count = self._count, event["tokens_predicted"]
         # It leaves out a token that ends inside a character, and gives only the text.
         if self._count - count == len(event["tokens"]):
-            return Piece(event["tokens"])
-        return Piece(self._model.spelling.tokens_for(event["content"]))
+            return StreamUpdate(event["tokens"])
+        return StreamUpdate(self._model.spelling.tokens_for(event["content"]))
 
 
 class ChatExchange:
-    """The server applies its own template and parsers."""
+    """A request in messages, to which the server applies its own template and parsers."""
 
     path = "/v1/chat/completions"
 
@@ -115,11 +117,11 @@ class ChatExchange:
 
     @property
     def usage(self) -> ServerUsage:
-        """Where the server gives no count, an event is taken for a token."""
+        """The tokens used so far. Where the server gives no count, an event counts as a token."""
         return self._usage or self._counted({})
 
-    def read(self, event: Json) -> Piece:
-        piece, choice = _opened(event)
+    def read(self, event: Json) -> StreamUpdate:
+        update, choice = _opened(event)
         delta, sampling = choice.get("delta") or {}, self._request.sampling
         parts: list[Part | CallId] = []
         if thought := delta.get("reasoning") or delta.get("reasoning_content"):
@@ -131,21 +133,21 @@ class ChatExchange:
         if usage := event.get("usage") or _from_timings(event):
             self._usage = self._counted(usage)
         may_stop = bool(sampling.stop) and self.usage.output_tokens > sampling.min_tokens
-        if text := self._stops.push(content, bool(calls or piece.finish_reason), may_stop):
+        if text := self._stops.push(content, bool(calls or update.finish_reason), may_stop):
             parts.append(text)
             self.answer += text
         if self._stops.found:
-            piece.finish_reason, self.stop_reason = "stop", self._stops.found
+            update.finish_reason, self.stop_reason = "stop", self._stops.found
         else:
             parts += (part for call in calls for part in self._read_call(call))
-        if piece.finish_reason == "stop":
+        if update.finish_reason == "stop":
             self._require_forced_call()
             parts += self._end_call()
             stop = choice.get("stop_reason") or choice.get("matched_stop")
             if self.stop_reason is None and stop in sampling.stop_token_ids:
                 self.stop_reason = stop
-        piece.text = relayed(parts) if self._request.is_relayed else self._in_hermes(parts, piece)
-        return piece
+        update.text = relayed(parts) if self._request.is_relayed else self._in_hermes(parts, update)
+        return update
 
     def _read_call(self, call: Json) -> Iterator[Part | CallId]:
         function, index, given_id = call.get("function") or {}, call.get("index"), call.get("id")
@@ -170,7 +172,7 @@ class ChatExchange:
         return CallArguments(number, text)
 
     def _require_forced_call(self) -> None:
-        """llama.cpp silently ignores the tools if its template has no place for them."""
+        """Refuses a reply that lacks a forced call, as when llama.cpp's template ignores tools."""
         sampling, choice = self._request.sampling, self.body.get("tool_choice", "auto")
         may_stop_early = sampling.stop or sampling.stop_token_ids
         if choice not in ("auto", "none") and not (self.calls or may_stop_early):
@@ -191,8 +193,8 @@ class ChatExchange:
             cached_tokens=_cached(usage) if self._is_salted else 0,
         )
 
-    def _in_hermes(self, parts: list[Part | CallId], piece: Piece) -> str:
-        """For a job of the first release, whose calls are read from its text."""
+    def _in_hermes(self, parts: list[Part | CallId], update: StreamUpdate) -> str:
+        """Writes parts as Hermes text, from which a job of the first release has its calls read."""
         text, closer = "", "}\n</tool_call>"
         for part in parts:
             if isinstance(part, CallStart):
@@ -200,11 +202,11 @@ class ChatExchange:
                 text += f'<tool_call>\n{{"name": {json.dumps(part.name)}, "arguments": '
             elif isinstance(part, str | CallArguments):
                 text += part if isinstance(part, str) else part.text
-        return text + closer * (piece.finish_reason == "stop" and bool(self.calls))
+        return text + closer * (update.finish_reason == "stop" and bool(self.calls))
 
 
 def score_row(own: float, rank: int | None, top: Iterable[tuple[float, int]], width: int) -> bytes:
-    """Without `rank`, a token that is not among the likeliest `width` is given the next one."""
+    """Packs a token's log probabilities. Without `rank`, an unlisted token ranks after `top`."""
     best = sorted(((max(value, FLOOR), token_id) for value, token_id in top), reverse=True)[:width]
     values, ids = zip(*best, strict=True) if best else ((), ())
     rank = rank or 1 + sum(value > own for value in values)
@@ -231,10 +233,10 @@ def _scores(logprobs: Json | None, tokens: int, width: int) -> list[bytes]:
     return rows
 
 
-def _opened(event: Json) -> tuple[Piece, Json]:
+def _opened(event: Json) -> tuple[StreamUpdate, Json]:
     choice = (event.get("choices") or [{}])[0]
     reason = _REASONS.get(choice.get("finish_reason") or "")
-    return Piece([], [], reason, _cached(event.get("usage") or {})), choice
+    return StreamUpdate([], [], reason, _cached(event.get("usage") or {})), choice
 
 
 def _from_timings(event: Json) -> Json | None:

@@ -13,7 +13,7 @@ from ...text.model import Model
 from ..interface import EngineSettings, Limits, Request
 from .cards import find_card
 from .dialects import CHAT_ONLY, Kind
-from .ollama import OllamaModel, meet_ollama, ollama_version
+from .ollama import OllamaModel, inspect_ollama, ollama_version
 from .server import Json, Priorities, Server, UpstreamError
 from .tokenizer_check import tokenizer_difference
 
@@ -86,7 +86,7 @@ async def wait_for_upstream(
 async def identify_upstream(
     server: Server, upstream: Upstream, settings: EngineSettings
 ) -> UpstreamInfo:
-    """Raises `UpstreamError` if it may yet come up."""
+    """Asks what the server is and can hold. Raises `UpstreamError` if it may yet come up."""
     try:
         card, lora = find_card(await server.ask("/v1/models"), upstream.names, upstream.model)
     except UpstreamError as error:
@@ -102,16 +102,16 @@ async def identify_upstream(
     server.priorities = Priorities.HEADER if kind == "vllm" else Priorities.NONE
     if kind == "llamacpp":
         # It computes a whole batch of prompts before anything else, so few are given at a time.
-        (slots, context, refuses_images), prefill = await _meet_llama(server, card["id"]), 256
+        (slots, context, refuses_images), prefill = await _inspect_llama(server, card["id"]), 256
         shares_kv = slots == _DEFAULT_LLAMA_SLOTS and not settings.max_num_seqs
     elif kind == "sglang":
-        context = await _meet_sglang(server) or context
+        context = await _inspect_sglang(server) or context
         with suppress(UpstreamError):
             described = await server.ask("/model_info")
             refuses_images = described.get("has_image_understanding") is False
     elif kind == "ollama":
         # It does not say how many requests it runs at once, and by default that is one.
-        ollama, slots = await meet_ollama(server, card["id"]), 1
+        ollama, slots = await inspect_ollama(server, card["id"]), 1
         context, refuses_images = ollama.context, "vision" not in ollama.capabilities
     elif kind == "vllm" and owner != "fairlane":
         logger.info("vLLM ignores priorities unless it runs with --scheduling-policy priority")
@@ -140,7 +140,7 @@ async def identify_upstream(
 
 
 async def _kind_of(server: Server, upstream: Upstream, owner: object) -> Kind:
-    """Refuses a server that takes only conversations, if it would be sent token ids."""
+    """The server's kind. Refuses one that takes only conversations, if it would get token ids."""
     kind = cast(Kind | None, upstream.kind) or _KINDS.get(str(owner))
     kind = kind or ("ollama" if await ollama_version(server) else "openai")
     if kind in CHAT_ONLY and (upstream.model.pooling or not upstream.is_chat_mode):
@@ -154,8 +154,8 @@ async def _kind_of(server: Server, upstream: Upstream, owner: object) -> Kind:
     return kind
 
 
-async def _meet_llama(server: Server, model: str) -> tuple[int, int, bool]:
-    """Its slots, their context, and whether it takes only text.
+async def _inspect_llama(server: Server, model: str) -> tuple[int, int, bool]:
+    """llama.cpp's slots, their context, and whether the model takes only text.
 
     A router says so only of a model that is named.
     """
@@ -168,8 +168,8 @@ async def _meet_llama(server: Server, model: str) -> tuple[int, int, bool]:
         raise FatalError(f"--upstream does not give the slots of {model} at /props") from None
 
 
-async def _meet_sglang(server: Server) -> int | None:
-    """Its context, which its KV cache and speculative decoding can make less than the model's."""
+async def _inspect_sglang(server: Server) -> int | None:
+    """SGLang's context, which its KV cache and speculation can make less than the model's."""
     info: Json = {}
     for path in ("/server_info", "/get_server_info"):
         try:
@@ -188,7 +188,7 @@ async def _meet_sglang(server: Server) -> int | None:
 
 
 async def _vllm_refuses_images(server: Server, model: str) -> bool:
-    """It says so only when it is given one, and tokenizing costs it nothing."""
+    """Whether vLLM's model takes no images, which it says only when asked to tokenize one."""
     image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{_PIXEL}"}}
     try:
         await server.ask(

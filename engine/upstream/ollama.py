@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...schemas.errors import FatalError
 from ..interface import Request
 from .dialects import Unsupported
-from .exchanges import ChatExchange, Piece
+from .exchanges import ChatExchange, StreamUpdate
 from .server import Json, Server, UpstreamError
 
 # Earlier releases pass over `truncate` and `shift`.
@@ -36,13 +36,13 @@ class OllamaModel(NamedTuple):
 
 
 async def ollama_version(server: Server) -> str | None:
-    """None for any other server."""
+    """Ollama's version, or None for any other server."""
     with suppress(UpstreamError):
         return (await server.ask("/api/version")).get("version")
     return None
 
 
-async def meet_ollama(server: Server, name: str) -> OllamaModel:
+async def inspect_ollama(server: Server, name: str) -> OllamaModel:
     """Loads the model, since only then does Ollama say which context it has given it."""
     version = await ollama_version(server) or "0.0"
     # A build from source calls itself 0.0.0.
@@ -86,7 +86,7 @@ class OllamaExchange(ChatExchange):
         }
         self.body = {name: value for name, value in body.items() if value is not None}
 
-    def read(self, event: Json) -> Piece:
+    def read(self, event: Json) -> StreamUpdate:
         message, calls = event["message"], []
         for call in message.get("tool_calls") or ():
             if self._calls_seen != self._most_calls:

@@ -22,7 +22,7 @@ class _Mean:
         self.requests += (requests - self.requests) / self.count
 
 
-class Pace:
+class ChatPace:
     """Estimates a token's time from the number of open requests.
 
     It draws a line through two points: what chats have got alone, and beside offline work.

@@ -12,7 +12,7 @@ from .server import Json, Server, UpstreamError
 
 
 class PoolingRequests:
-    """Raises `UpstreamError` or `Unsupported`."""
+    """Fetches the rows of a job's inputs. Raises `UpstreamError` or `Unsupported`."""
 
     def __init__(self, server: Server, info: UpstreamInfo, pooling: Pooling) -> None:
         self._server = server

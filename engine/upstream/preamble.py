@@ -11,7 +11,7 @@ from ...schemas.inference.scores import FLOOR
 from ...schemas.wire import Preamble
 from ...text.model import Model
 from ..interface import Request
-from .exchanges import Piece, score_row
+from .exchanges import StreamUpdate, score_row
 
 
 class PreambleReader:
@@ -27,7 +27,7 @@ class PreambleReader:
         self._after += preamble.lead.encode()
         text = b"".join(map(model.spelling.bytes, generated))
         # The first tokens are held until they show whether the model thinks at all.
-        self._held = Piece()
+        self._held = StreamUpdate()
         self._has_opened = bool(generated or not preamble.opener.strip())
         self._tail = text[-len(self._marker) :]
         self.in_thought = self._marker not in text
@@ -36,13 +36,13 @@ class PreambleReader:
 
     @property
     def has_answer(self) -> bool:
-        """The output has gone beyond the preamble."""
+        """Whether the output has gone beyond the preamble."""
         return not self._after.startswith(self._rest)
 
-    def read(self, piece: Piece) -> Piece:
-        """The part of it that belongs to the thought. `in_thought` says if that goes on."""
-        kept = Piece() if self._has_opened else self._held
-        for index, token_id in enumerate(piece.token_ids):
+    def read(self, update: StreamUpdate) -> StreamUpdate:
+        """The part of an update that belongs to the thought. `in_thought` says if that goes on."""
+        kept = StreamUpdate() if self._has_opened else self._held
+        for index, token_id in enumerate(update.token_ids):
             if token_id in self._sampling.ending_token_ids:
                 return self._broken_off(kept)
             data = self._model.spelling.bytes(token_id)
@@ -58,36 +58,36 @@ class PreambleReader:
                 self.in_thought = False
                 return self._with(kept, data.removesuffix(rest))
             kept.token_ids.append(token_id)
-            kept.scores += piece.scores[index : index + 1]
+            kept.scores += update.scores[index : index + 1]
             self._tail = text[-len(self._marker) :] if self._has_opened else text
             if has_ended:
                 self.in_thought, self._rest = False, rest
                 return kept
-        if piece.finish_reason == "stop":
+        if update.finish_reason == "stop":
             return self._broken_off(kept)
-        return kept if self._has_opened else Piece()
+        return kept if self._has_opened else StreamUpdate()
 
-    def lead(self) -> Piece:
+    def lead(self) -> StreamUpdate:
         """What is still to come between the thought and the answer."""
-        return self._with(Piece(), self._after[len(self._rest) :])
+        return self._with(StreamUpdate(), self._after[len(self._rest) :])
 
-    def _broken_off(self, kept: Piece) -> Piece:
+    def _broken_off(self, kept: StreamUpdate) -> StreamUpdate:
         """Ends a thought that the model left open, or gives it an empty one."""
         self.in_thought = False
         closer = self._preamble.closer.rstrip()
         if self._has_opened:
             return self._with(kept, closer.encode())
-        return self._with(Piece(), (self._preamble.opener + closer).encode())
+        return self._with(StreamUpdate(), (self._preamble.opener + closer).encode())
 
-    def _with(self, piece: Piece, text: bytes) -> Piece:
+    def _with(self, update: StreamUpdate, text: bytes) -> StreamUpdate:
         """Adds tokens that the model has no choice in, and which are therefore certain."""
         token_ids = self._tokens_for(text.decode(errors="ignore"))
-        piece.token_ids += token_ids
+        update.token_ids += token_ids
         if (width := self._sampling.logprobs) is not None:
             for token_id in token_ids:
                 others = ((FLOOR, each) for each in range(width) if each != token_id)
-                piece.scores.append(score_row(0.0, 1, [(0.0, token_id), *others], width))
-        return piece
+                update.scores.append(score_row(0.0, 1, [(0.0, token_id), *others], width))
+        return update
 
     def _tokens_for(self, text: str) -> list[int]:
         spelling, token_ids = self._model.spelling, []

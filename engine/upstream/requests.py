@@ -1,4 +1,4 @@
-"""The requests that one try at a sequence makes to the server, as a single stream of pieces."""
+"""The requests that one try at a sequence makes to the server, as a single stream of updates."""
 
 import asyncio
 import struct
@@ -9,7 +9,7 @@ from dataclasses import replace
 from ...text.model import Model
 from ..interface import Request
 from .dialects import Unsupported, token_settings
-from .exchanges import ChatExchange, Piece, TokenExchange, prompt_rows
+from .exchanges import ChatExchange, StreamUpdate, TokenExchange, prompt_rows
 from .handshake import UpstreamInfo
 from .ollama import OllamaExchange
 from .preamble import PreambleReader
@@ -20,7 +20,7 @@ from .slots import Call
 _MAX_PROMPT_LOGPROBS = 500_000
 
 
-class Requests:
+class SequenceRequests:
     def __init__(self, server: Server, model: Model, info: UpstreamInfo) -> None:
         self._server = server
         self._model = model
@@ -31,22 +31,22 @@ class Requests:
             return OllamaExchange(self._info.ollama, request)
         return ChatExchange(self._info.kind, request)
 
-    async def of_chat(self, call: Call, exchange: ChatExchange) -> AsyncGenerator[Piece]:
-        """Only the server knows how long the prompt is, and so whether the output limit fits."""
+    async def of_chat(self, call: Call, exchange: ChatExchange) -> AsyncGenerator[StreamUpdate]:
+        """Streams a chat, again without its output limit if the server finds that too long."""
         if exchange.body.get("max_tokens", 0) >= self._info.limits.max_model_len:
             del exchange.body["max_tokens"]
         while True:
             try:
-                async with aclosing(self._pieces(call.request, exchange)) as pieces:
-                    async for piece in pieces:
-                        yield piece
+                async with aclosing(self._updates(call.request, exchange)) as updates:
+                    async for update in updates:
+                        yield update
                 return
             except UpstreamError as error:
                 if call.generated or not (error.is_too_long and exchange.body.pop("max_tokens", 0)):
                     raise
 
-    def of_tokens(self, call: Call) -> AsyncGenerator[Piece]:
-        """The caller adds each piece to the call's output before it takes the next."""
+    def of_tokens(self, call: Call) -> AsyncGenerator[StreamUpdate]:
+        """Streams a call's tokens. The caller adds each update to the call before the next."""
         request = call.request
         if not self._info.takes_tokens:
             raise Unsupported("token ids, as it takes none or this worker lacks its tokenizer")
@@ -56,10 +56,10 @@ class Requests:
         if preamble := request.preamble:
             reader = PreambleReader(preamble, self._model, request, call.generated)
             return self._after_preamble(call, request, reader)
-        return self._going_on(call, request)
+        return self._continuation(call, request)
 
     async def prompt_scores(self, request: Request) -> bytes:
-        """vLLM gives them, with their ranks, only in an answer that is not streamed."""
+        """Fetches the prompt's log probabilities, which vLLM gives only in an unstreamed answer."""
         width = request.sampling.prompt_logprobs or 0
         if len(request.prompt) * (width + 1) > _MAX_PROMPT_LOGPROBS:
             raise Unsupported(f"prompt_logprobs of more than {_MAX_PROMPT_LOGPROBS} values")
@@ -73,53 +73,53 @@ class Requests:
 
     async def _after_preamble(
         self, call: Call, request: Request, reader: PreambleReader
-    ) -> AsyncGenerator[Piece]:
+    ) -> AsyncGenerator[StreamUpdate]:
         # What the server would refuse is refused before it has thought for minutes.
         token_settings(self._info.kind, request, 0)
         if reader.in_thought:
             free = replace(request.sampling, grammar=None, skip_special_tokens=False)
-            thinking = self._going_on(call, replace(request, sampling=free, constraint=None))
-            async with aclosing(thinking) as pieces:
-                async for piece in pieces:
-                    kept = reader.read(piece)
+            thinking = self._continuation(call, replace(request, sampling=free, constraint=None))
+            async with aclosing(thinking) as updates:
+                async for update in updates:
+                    kept = reader.read(update)
                     call.preamble_tokens = len(call.generated) + len(kept.token_ids)
                     yield kept
                     if not reader.in_thought:
                         break
         if reader.in_thought:
-            yield Piece(finish_reason="length")
+            yield StreamUpdate(finish_reason="length")
             return
         lead = reader.lead()
         call.preamble_tokens = len(call.generated) + len(lead.token_ids)
         yield lead
-        answer = Piece()
-        async with aclosing(self._going_on(call, request)) as pieces:
-            async for piece in pieces:
+        answer = StreamUpdate()
+        async with aclosing(self._continuation(call, request)) as updates:
+            async for update in updates:
                 # The server has cached this job's own thought, which says nothing of the prompt.
-                piece.cached_tokens = 0
+                update.cached_tokens = 0
                 if request.thinks_first:
-                    answer.token_ids += piece.token_ids
-                    answer.scores += piece.scores
-                    answer.finish_reason = answer.finish_reason or piece.finish_reason
+                    answer.token_ids += update.token_ids
+                    answer.scores += update.scores
+                    answer.finish_reason = answer.finish_reason or update.finish_reason
                     call.held_tokens = len(answer.token_ids)
-                yield Piece() if request.thinks_first else piece
+                yield StreamUpdate() if request.thinks_first else update
         yield answer
 
-    def _going_on(self, call: Call, request: Request) -> AsyncGenerator[Piece]:
+    def _continuation(self, call: Call, request: Request) -> AsyncGenerator[StreamUpdate]:
         exchange = TokenExchange(self._info.kind, self._model, request, call.generated)
-        return self._pieces(request, exchange)
+        return self._updates(request, exchange)
 
-    async def _pieces(
+    async def _updates(
         self, request: Request, exchange: TokenExchange | ChatExchange
-    ) -> AsyncGenerator[Piece]:
+    ) -> AsyncGenerator[StreamUpdate]:
         body, has_ended = exchange.body | self._info.address(request), False
         asked = (exchange.path, body, request.standing.priority, request.traceparent)
         async with aclosing(self._server.stream(*asked)) as events:
             async for event in events:
                 with _known_form():
-                    piece = exchange.read(event)
-                has_ended = has_ended or piece.finish_reason is not None
-                yield piece
+                    update = exchange.read(event)
+                has_ended = has_ended or update.finish_reason is not None
+                yield update
         if not has_ended:
             raise UpstreamError("its stream broke off", 500)
 

@@ -41,7 +41,7 @@ class Priorities(Enum):
 
 
 class UpstreamError(Exception):
-    """`str` is safe to log. `said` may quote a prompt, so only the job's owner may see it."""
+    """A failed request. Its text is safe to log, but `said` may quote the owner's prompt."""
 
     def __init__(self, what: str, status: int = 0, said: str = "") -> None:
         super().__init__(what)

@@ -41,7 +41,7 @@ async def tokenizer_difference(server: Server, model: Model, name: str) -> str |
 
 
 def _spelled(model: Model, token_ids: list[int]) -> list[bytes] | None:
-    """Servers may split a text otherwise, which does no harm while each id has one meaning."""
+    """The words that token ids spell. Servers may split a text otherwise, which does no harm."""
     if not all(isinstance(n, int) and 0 <= n < model.vocab_size for n in token_ids):
         return None
     return b"".join(map(model.spelling.bytes, token_ids)).split()

@@ -21,7 +21,7 @@ from ...schemas.errors import FatalError, first_line
 from ...text.checkpoints.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from ..interface import LoraFiles
 from ..transfer import upload
-from .lora import NO_ADAPTER, Lora
+from .lora import NO_ADAPTER, LoraWeights
 from .stand_in import is_linear, is_transposed
 
 # Settings that we apply, or that mattered only in training. PEFT keeps gaining variants of LoRA,
@@ -78,13 +78,13 @@ def load_adapters(model: Any, adapters: Sequence[LoraFiles], runs_tower: bool) -
 
 
 def widest_adapter(model: Any) -> int:
-    """The one that changes the most layers, which is the best to check a back end with."""
+    """The adapter that changes the most layers, which is the best to check a back end with."""
     return getattr(model, "fairlane_widest_adapter", NO_ADAPTER)
 
 
 @contextmanager
 def applying(adapters: Sequence[int], device: torch.device) -> Iterator[None]:
-    """Meanwhile the model gives each token its adapter. A single one is for every token."""
+    """A context in which the model gives each token its adapter. A single one is for all."""
     distinct = set(adapters)
     rows: dict[int, Tensor | slice] = {
         index: upload([at for at, each in enumerate(adapters) if each == index], torch.long, device)
@@ -129,7 +129,7 @@ def _config(folder: Path) -> dict[str, Any]:
 def _read(
     folder: Path, layers: dict[str, Any], runs_tower: bool
 ) -> Iterator[tuple[nn.Module, Tensor, Tensor]]:
-    """Each layer that it changes, with A, and with B times the scale."""
+    """Each layer that an adapter changes, with A, and with B times the scale."""
     config = _config(folder)
     halves = defaultdict[str, dict[str, Tensor]](dict)
     for key, tensor in load_file(folder / ADAPTER_WEIGHTS).items():
@@ -166,13 +166,13 @@ def _setting(config: dict[str, Any], name: str, exceptions: str, path: str) -> A
 
 def _stacked(
     pairs: dict[int, tuple[Tensor, Tensor]], count: int, dtype: torch.dtype, device: torch.device
-) -> Lora:
+) -> LoraWeights:
     first_a, first_b = next(iter(pairs.values()))
     rank, inputs, outputs = max(len(a) for a, _ in pairs.values()), first_a.shape[1], len(first_b)
     all_a, all_b = torch.zeros(count, rank, inputs), torch.zeros(count, outputs, rank)
     for index, (a, b) in pairs.items():
         all_a[index, : len(a)], all_b[index, :, : len(a)] = a, b
-    return Lora(all_a.to(device, dtype), all_b.to(device, dtype))
+    return LoraWeights(all_a.to(device, dtype), all_b.to(device, dtype))
 
 
 def _plain(path: str) -> str:

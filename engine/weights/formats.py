@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .files import Files
 from .layouts import E2M1, EightBit, FourBit, Layout, pack_nibbles, unpack_nibbles
-from .scheme import Scheme, Unsupported
+from .scheme import Scheme, UnsupportedScheme
 
 _OF_ACTIVATIONS = (
     *("input_scale", "input_zero_point", "input_global_scale"),
@@ -34,7 +34,7 @@ class Quantized(NamedTuple):
     is_transposed: bool = False
 
 
-class Decoder:
+class FormatReader:
     """Finds the quantized weights. Their tensors' shapes are checked at once, and read later."""
 
     def __init__(self, files: Files, scheme: Scheme) -> None:
@@ -62,7 +62,7 @@ class Decoder:
         scale = self._any(f"{key}_scale_inv", f"{key}_scale") or f"{key}_scale"
         rows, group = self._block(scale, shape, self._take(scale))
         if (zeros := self._any(f"{key}_zero_point")) and self._files.mapped(zeros).float().any():
-            raise Unsupported("8-bit weights with zero points")
+            raise UnsupportedScheme("8-bit weights with zero points")
         self.others.pop(zeros or "", None)
 
         def decode() -> Layout:
@@ -167,7 +167,7 @@ class Decoder:
         return Quantized(f"{stem}.weight", (outputs, inputs), decode)
 
     def _order(self, key: str, inputs: int, group: int) -> Tensor | None:
-        """From each input's group, the inputs in order of their groups, if they were reordered."""
+        """The inputs in the order of their groups, if the checkpoint reordered them."""
         if key not in self.others:
             return None
         self._take(key, (inputs,))
@@ -230,7 +230,7 @@ def _nibbles(words: Tensor) -> Tensor:
 
 
 def _sorted(layout: FourBit, order: Tensor | None) -> FourBit:
-    """With each group's columns side by side, so that a kernel meets one scale at a time."""
+    """A layout with each group's columns side by side, so that a kernel meets one scale at once."""
     if order is None:
         return layout
     order = order.to(layout.device)

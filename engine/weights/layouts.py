@@ -96,7 +96,7 @@ class Layout(Matrix):
 
 @dataclass(frozen=True, eq=False)
 class Wide(Layout):
-    """`values` is in fp32, bf16 or fp16. It may be a transposed view, or lie in a mapped file."""
+    """A matrix in fp32, bf16 or fp16. It may be a transposed view, or lie in a mapped file."""
 
     def widen(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.values.to(dtype)
@@ -109,7 +109,7 @@ class Wide(Layout):
 
 @dataclass(frozen=True, eq=False)
 class EightBit(Layout):
-    """weight = value x scale, where `values` is int8 or float8_e4m3fn."""
+    """A matrix in which weight = value x scale, and `values` is int8 or float8_e4m3fn."""
 
     # fp32 [..., outputs, groups]. A scale for a block or a whole tensor is repeated for each row.
     scales: Tensor
@@ -204,7 +204,7 @@ def stack(matrices: Sequence[Matrix]) -> Layout:
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    """From uint8 codes to pairs of them, along the last dimension."""
+    """Packs uint8 codes in pairs, along the last dimension."""
     codes = functional.pad(codes, (0, 1)) if codes.shape[-1] % 2 else codes
     return (codes[..., ::2] | codes[..., 1::2] << 4).contiguous()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .layouts import Matrix, fuse
-from .lora import Lora
+from .lora import LoraWeights
 from .stand_in import StandIn, stand_in
 
 
@@ -18,7 +18,7 @@ class Linear:
     """
 
     def __init__(
-        self, parts: list[StandIn], biases: list[Tensor | None], lora: Lora | None = None
+        self, parts: list[StandIn], biases: list[Tensor | None], lora: LoraWeights | None = None
     ) -> None:
         self._parts, self._biases, self.lora = parts, biases, lora
         self.widths = [each.matrix.shape[-2] for each in parts]
@@ -41,7 +41,7 @@ class Linear:
 
     @property
     def matrices(self) -> list[Matrix]:
-        """Of each part."""
+        """Each part's matrix."""
         return [each.matrix for each in self._parts]
 
     def matrix(self) -> Matrix:

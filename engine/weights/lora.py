@@ -8,7 +8,7 @@ from torch import Tensor
 NO_ADAPTER = -1
 
 
-class Lora(NamedTuple):
+class LoraWeights(NamedTuple):
     """A token of adapter i adds b[i] @ (a[i] @ input) to the layer's output.
 
     An adapter of a lower rank, or one that leaves the layer alone, is padded with zeros.

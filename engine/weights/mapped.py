@@ -23,13 +23,13 @@ def mapped_spans(paths: list[Path]) -> list[range]:
 
 
 def mark(tensor: Tensor, spans: list[range]) -> None:
-    """Lets it and its views be released if it lies in a file. Other memory would be zeroed."""
+    """Lets a tensor and its views be released if it is in a file. Other memory would be zeroed."""
     if spans and any(tensor.data_ptr() in each for each in spans):
         setattr(tensor.untyped_storage(), _MARK, True)
 
 
 def release(tensor: Tensor) -> None:
-    """If it is a view of a checkpoint's file, gives up its pages. They come back if it is read."""
+    """Gives up a tensor's pages if it is a view of a checkpoint's file. A read brings them back."""
     if getattr(storage := tensor.untyped_storage(), _MARK, False):
         start, page = storage.data_ptr(), mmap.PAGESIZE
         first, end = -(-start // page) * page, (start + storage.nbytes()) // page * page

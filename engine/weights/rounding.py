@@ -44,7 +44,7 @@ def rounded(matrix: Matrix, rounding: Rounding) -> Matrix:
 def round_model(
     model: Any, rounding: Rounding, with_towers: bool = True, calibrates: bool = False
 ) -> None:
-    """Weights that the checkpoint has quantized stay as they are.
+    """Rounds a model's wide weights in place, and leaves those that the checkpoint quantized.
 
     Only the decoder's layers get `rounding`. The head gets 8 bits, since its errors reach the
     logits undiluted, and so does a tower. A table stays wide unless it is also the head, because a

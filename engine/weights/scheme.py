@@ -17,7 +17,7 @@ _PACKINGS = {
 _MODELOPT = {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"}
 
 
-class Unsupported(Exception):
+class UnsupportedScheme(Exception):
     def __init__(self, what: str) -> None:
         super().__init__(f"it is quantized as {what}, and the formats that work are {SUPPORTED}")
 
@@ -36,7 +36,7 @@ class Scheme:
 
 
 def read_scheme(folder: Path, stated: dict[str, Any] | None) -> Scheme | None:
-    """`stated` is config.json's `quantization_config`. Older tools wrote a file of their own."""
+    """Reads config.json's `quantization_config`, given as `stated`, or an older tool's own file."""
     for name, method in _OWN_FILES.items():
         if not stated and (folder / name).is_file():
             stated = {"quant_method": method} | json.loads((folder / name).read_bytes())
@@ -44,7 +44,7 @@ def read_scheme(folder: Path, stated: dict[str, Any] | None) -> Scheme | None:
         return None
     method = str(stated.get("quant_method") or _unnamed_method(stated)).lower()
     if method not in _READERS:
-        raise Unsupported(method)
+        raise UnsupportedScheme(method)
     return _READERS[method](stated)
 
 
@@ -63,19 +63,19 @@ def _fp8(stated: dict[str, Any]) -> Scheme:
 
 def _compressed_tensors(stated: dict[str, Any]) -> Scheme:
     if stated.get("transform_config"):
-        raise Unsupported("compressed-tensors with a transform_config")
+        raise UnsupportedScheme("compressed-tensors with a transform_config")
     # Older releases noted how many weights happened to be zero, and stored them as usual.
     if (sparsity := stated.get("sparsity_config")) and sparsity.get("format") != "dense":
-        raise Unsupported("compressed-tensors with a sparsity_config")
+        raise UnsupportedScheme("compressed-tensors with a sparsity_config")
     blocks = set[tuple[int, int]]()
     for group in (stated.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
         if (packing := group.get("format") or stated.get("format")) not in _PACKINGS:
-            raise Unsupported(f"compressed-tensors' {packing}")
+            raise UnsupportedScheme(f"compressed-tensors' {packing}")
         bits = weights.get("num_bits", 8)
         if packing != "mixed-precision" and bits != (4 if "pack" in packing else 8):
-            raise Unsupported(f"compressed-tensors' {packing} with {bits} bits")
+            raise UnsupportedScheme(f"compressed-tensors' {packing} with {bits} bits")
         if block := weights.get("block_structure"):
             blocks.add((block[0], block[1]))
         elif (size := weights.get("group_size") or 0) > 0:
@@ -85,22 +85,22 @@ def _compressed_tensors(stated: dict[str, Any]) -> Scheme:
 
 def _awq(stated: dict[str, Any]) -> Scheme:
     if (bits := stated.get("bits", stated.get("w_bit", 4))) != 4:
-        raise Unsupported(f"{bits}-bit AWQ")
+        raise UnsupportedScheme(f"{bits}-bit AWQ")
     if (version := str(stated.get("version") or stated.get("format") or "gemm").lower()) != "gemm":
-        raise Unsupported(f"AWQ's version {version}")
+        raise UnsupportedScheme(f"AWQ's version {version}")
     return Scheme("awq", _groups(stated.get("group_size", stated.get("q_group_size", 128))))
 
 
 def _gptq(stated: dict[str, Any]) -> Scheme:
     packing = str(stated.get("checkpoint_format") or stated.get("format") or "gptq").lower()
     if stated.get("is_marlin_format") or packing not in ("gptq", "gptq_v2"):
-        raise Unsupported(f"GPTQ's format {'marlin' if packing == 'gptq' else packing}")
+        raise UnsupportedScheme(f"GPTQ's format {'marlin' if packing == 'gptq' else packing}")
     for extra in ("adapter", "rotation"):
         if stated.get(extra):
-            raise Unsupported(f"GPTQ with the setting {extra}")
+            raise UnsupportedScheme(f"GPTQ with the setting {extra}")
     layers = [stated, *(stated | each for each in (stated.get("dynamic") or {}).values())]
     if odd := {each.get("bits", 4) for each in layers} - {4}:
-        raise Unsupported(f"{min(odd)}-bit GPTQ")
+        raise UnsupportedScheme(f"{min(odd)}-bit GPTQ")
     # Some symmetric files name the wrong version, so their zero points are not to be trusted.
     is_symmetric = all(each.get("sym") for each in layers)
     return Scheme(
@@ -116,7 +116,7 @@ def _modelopt(stated: dict[str, Any]) -> Scheme:
     layers = [stated, *(stated.get("quantized_layers") or {}).values()]
     # With no algorithm, only the KV cache was calibrated.
     if odd := {str(each.get("quant_algo") or "FP8").upper() for each in layers} - _MODELOPT:
-        raise Unsupported(f"ModelOpt's {min(odd)}")
+        raise UnsupportedScheme(f"ModelOpt's {min(odd)}")
     return Scheme("modelopt", _groups(stated.get("group_size") or 16))
 
 

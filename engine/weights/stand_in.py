@@ -15,7 +15,7 @@ from .layouts import Matrix, Wide
 
 
 class StandIn:
-    """It acts as a tensor of `dtype`. A back end may put its own form of `matrix` in its place."""
+    """A matrix that acts as a tensor of `dtype`. A back end may replace it with its own form."""
 
     def __init__(
         self, matrix: Matrix | Callable[[], Matrix], dtype: torch.dtype, is_transposed: bool = False
@@ -90,7 +90,7 @@ class StandIn:
 
 
 def stand_in(module: nn.Module, name: str = "weight") -> StandIn:
-    """That weight's stand-in, which takes the place of a plain parameter at the first call."""
+    """A weight's stand-in, which takes the place of a plain parameter at the first call."""
     weight = getattr(module, name)
     if not isinstance(weight, StandIn):
         flipped = is_transposed(module)
@@ -115,7 +115,7 @@ def stand_ins(model: Any) -> dict[str, StandIn]:
 
 
 def use_plain_experts(model: Any) -> None:
-    """The plain way of running experts takes one at a time, so no stack is ever widened whole."""
+    """Has transformers run experts one at a time, so that no stack is ever widened whole."""
     if getattr(model.config.get_text_config(), "_experts_implementation", None):
         model.set_experts_implementation("eager")
 
@@ -126,7 +126,7 @@ def put(module: nn.Module, name: str, weight: StandIn | nn.Parameter) -> None:
 
 
 def anchor(model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """transformers takes a model's type and device from its first parameter."""
+    """Gives a model an empty parameter, from which transformers takes its type and device."""
     empty = torch.empty(0, dtype=dtype, device=device)
     model.register_parameter("fairlane_anchor", nn.Parameter(empty, requires_grad=False))
 

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 
 
-class Stored(Tensor):
+class StoredWeight(Tensor):
     read: Callable[[], Matrix]
     # It stands for the transpose of what `read` gives.
     is_transposed: bool
@@ -35,10 +35,10 @@ class Stored(Tensor):
         read: Callable[[], Matrix],
         is_narrow: bool,
         is_transposed: bool = False,
-    ) -> "Stored":
-        """`shape` is that of what `read` gives."""
+    ) -> "StoredWeight":
+        """A weight that `read` will give, with `shape` as it is read."""
         shape = (*shape[:-2], shape[-1], shape[-2]) if is_transposed else shape
-        made: Any = Tensor._make_wrapper_subclass(Stored, shape, dtype=dtype, device=_CPU)
+        made: Any = Tensor._make_wrapper_subclass(StoredWeight, shape, dtype=dtype, device=_CPU)
         made.read, made.is_transposed, made.is_narrow = read, is_transposed, is_narrow
         return made
 
@@ -54,7 +54,7 @@ class Stored(Tensor):
         if (noted := _noted(func.overloadpacket, args, kwargs or {})) is not None:
             return noted
         # Anything else is done to the numbers themselves, as it would have been without us.
-        args, kwargs = tree_map_only(Stored, _numbers, (args, kwargs or {}))
+        args, kwargs = tree_map_only(StoredWeight, _numbers, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -62,10 +62,12 @@ def _noted(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     first = args[0]
     if operation in (aten.alias, aten.detach, aten.clone, aten._to_copy):
         dtype = kwargs.get("dtype") or first.dtype
-        return Stored.of(_shape(first), dtype, first.read, first.is_narrow, first.is_transposed)
+        return StoredWeight.of(
+            _shape(first), dtype, first.read, first.is_narrow, first.is_transposed
+        )
     if operation is aten.transpose and {d % first.ndim - first.ndim for d in args[1:]} == {-1, -2}:
         flipped = not first.is_transposed
-        return Stored.of(_shape(first), first.dtype, first.read, first.is_narrow, flipped)
+        return StoredWeight.of(_shape(first), first.dtype, first.read, first.is_narrow, flipped)
     if operation is aten.equal and _are_plain(args) and first.shape == args[1].shape:
         pairs = zip(first.read().pieces(), args[1].read().pieces(), strict=True)
         return all(torch.equal(one.widen(), other.widen()) for one, other in pairs)
@@ -76,7 +78,7 @@ def _noted(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def _joined(is_stack: bool, parts: list[Stored], dim: int) -> Stored | None:
+def _joined(is_stack: bool, parts: list[StoredWeight], dim: int) -> StoredWeight | None:
     *experts, outputs, inputs = parts[0].shape
     if is_stack and not experts and dim == 0 and len({each.shape for each in parts}) == 1:
         join, shape = stack, (len(parts), outputs, inputs)
@@ -85,10 +87,12 @@ def _joined(is_stack: bool, parts: list[Stored], dim: int) -> Stored | None:
     else:
         return None
     reads, is_narrow = [each.read for each in parts], any(each.is_narrow for each in parts)
-    return Stored.of(shape, parts[0].dtype, lambda: join([read() for read in reads]), is_narrow)
+    return StoredWeight.of(
+        shape, parts[0].dtype, lambda: join([read() for read in reads]), is_narrow
+    )
 
 
-def _split(whole: Stored, sizes: int | list[int], dim: int) -> list[Stored] | None:
+def _split(whole: StoredWeight, sizes: int | list[int], dim: int) -> list[StoredWeight] | None:
     *experts, outputs, inputs = whole.shape
     if dim not in (len(experts), -2):
         return None
@@ -99,7 +103,7 @@ def _split(whole: Stored, sizes: int | list[int], dim: int) -> list[Stored] | No
         return part.map(Tensor.clone) if isinstance(part, Layout) else part
 
     return [
-        Stored.of(
+        StoredWeight.of(
             (*experts, b - a, inputs), whole.dtype, partial(read, slice(a, b)), whole.is_narrow
         )
         for a, b in pairwise([*starts, outputs])
@@ -107,13 +111,13 @@ def _split(whole: Stored, sizes: int | list[int], dim: int) -> list[Stored] | No
 
 
 def _are_plain(tensors: Any) -> bool:
-    return all(isinstance(each, Stored) and not each.is_transposed for each in tensors)
+    return all(isinstance(each, StoredWeight) and not each.is_transposed for each in tensors)
 
 
-def _shape(stored: Stored) -> tuple[int, ...]:
+def _shape(stored: StoredWeight) -> tuple[int, ...]:
     *experts, rows, columns = stored.shape
     return (*experts, columns, rows) if stored.is_transposed else (*experts, rows, columns)
 
 
-def _numbers(stored: Stored) -> Tensor:
+def _numbers(stored: StoredWeight) -> Tensor:
     return stored.matrix().widen(stored.dtype).to("cpu", copy=True)

@@ -24,7 +24,7 @@ from fairlane.engine.models.runner import PackedBatch
 from fairlane.engine.scheduler.sequence import Chunk, Sequence, Table
 from fairlane.engine.weights.layouts import Wide, stack
 from fairlane.engine.weights.linear import Linear
-from fairlane.engine.weights.lora import Lora
+from fairlane.engine.weights.lora import LoraWeights
 from fairlane.engine.weights.stand_in import StandIn
 
 from ..builders import request
@@ -161,7 +161,7 @@ def test_layers_of_unlike_layouts_give_each_row_its_own_adapter():
     torch.manual_seed(0)
     linears = []
     for name, width, rank in (("int4", 40, 8), ("int4", 8, 0), ("fp8 by block", 24, 3)):
-        lora = Lora(torch.randn(3, rank, 64), torch.randn(3, width, rank))
+        lora = LoraWeights(torch.randn(3, rank, 64), torch.randn(3, width, rank))
         linears += dense(LAYOUTS[name](torch.randn(width, 64)), lora=lora if rank else None)
     inputs, adapters = torch.randn(7, 64), torch.tensor([2, -1, 0, 2, 2, -1, 0]).int()
     parts = [each(inputs) for each in linears]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fairlane.engine.interface import EngineSettings, PoolingRequest, SequenceId
-from fairlane.engine.pooling.loader import load_pool_engine
+from fairlane.engine.pooling.loader import load_pooling_engine
 from fairlane.protocols.embeddings.embed import EmbeddingRequest
 from fairlane.protocols.embeddings.score import ScoreRequest
 from fairlane.protocols.rendering import Renderer
@@ -43,7 +43,7 @@ class Served:
     def __init__(self, folder, **settings):
         model = load_model(folder, "model")
         self.renderer = Renderer(model, model.max_model_len, RenderFlags())
-        self.engine = load_pool_engine(
+        self.engine = load_pooling_engine(
             EngineSettings(str(folder), pooling=model.pooling, threads=1, **settings)
         )
         self.path = self.engine.scheduler.limits.description

@@ -7,7 +7,7 @@ import pytest
 
 from fairlane.core.ledger import Ledger
 from fairlane.engine.interface import Limits
-from fairlane.engine.upstream.pace import Pace
+from fairlane.engine.upstream.pace import ChatPace
 from fairlane.engine.upstream.slots import Call, assign_slots
 
 from ..builders import request
@@ -21,7 +21,7 @@ def test_it_finds_the_load_at_which_a_chat_takes_twice_as_long(cost, chats):
     def token_s(offline):
         return 1 + cost * (chats + offline)
 
-    pace, tried = Pace(), []
+    pace, tried = ChatPace(), []
     for _ in range(400):
         tried.append(offline := pace.most_offline(chats))
         pace.observe(token_s(offline), chats, offline)
@@ -30,7 +30,7 @@ def test_it_finds_the_load_at_which_a_chat_takes_twice_as_long(cost, chats):
 
 
 def test_where_batching_gains_nothing_chats_run_alone_until_that_is_measured_again():
-    pace, tried = Pace(), []
+    pace, tried = ChatPace(), []
     for _ in range(1500):
         tried.append(offline := pace.most_offline(1))
         pace.observe(1 + 0.9 * offline, 1, offline)

@@ -37,7 +37,7 @@ _OLD_ACTIVATION_KEY = "sbert_ce_default_activation_function"
 _NO_LIMIT = 10**9
 
 
-class _Unsupported(Exception):
+class _UnsupportedModel(Exception):
     pass
 
 
@@ -48,7 +48,7 @@ def read_pooling(folder: Path) -> Pooling | None:
     """
     try:
         return _read(folder)
-    except _Unsupported as error:
+    except _UnsupportedModel as error:
         raise FatalError(f"the model in {folder} is not supported: {error}") from None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         problem = f"{type(error).__name__}: {first_line(error)}"
@@ -69,16 +69,18 @@ def _read(folder: Path) -> Pooling | None:
     is_classifier = architecture.endswith("ForSequenceClassification")
     if not (modules or is_classifier):
         if config.get("model_type") in _ENCODERS:
-            raise _Unsupported("it is an encoder, and has no modules.json to say how it pools")
+            raise _UnsupportedModel("it is an encoder, and has no modules.json to say how it pools")
         return None
     if modules and (_class_name(modules[0][0]), modules[0][1]) != ("Transformer", ""):
-        raise _Unsupported(f"its first module is {modules[0][0]}, not a Transformer in its root")
+        raise _UnsupportedModel(
+            f"its first module is {modules[0][0]}, not a Transformer in its root"
+        )
 
     encoder = _transformer_config(folder)
     settings = read_json(folder / "config_sentence_transformers.json")
     prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
     if (default_prompt := settings.get("default_prompt_name")) and default_prompt not in prompts:
-        raise _Unsupported(f"its default prompt, {default_prompt}, is not among its prompts")
+        raise _UnsupportedModel(f"its default prompt, {default_prompt}, is not among its prompts")
     tokenizer = read_json(folder / "tokenizer_config.json")
     of_text: dict[str, Any] = {
         "max_length": _max_length(config, encoder, tokenizer),
@@ -91,9 +93,9 @@ def _read(folder: Path) -> Pooling | None:
         of_text["is_activation_under_old_key"] = bool(config.get(_OLD_ACTIVATION_KEY))
         return Pooling("score", 1, activation=_score_activation(config, settings), **of_text)
     if settings.get("model_type", "SentenceTransformer") != "SentenceTransformer":
-        raise _Unsupported(f"it is a {settings['model_type']} with modules of its own")
+        raise _UnsupportedModel(f"it is a {settings['model_type']} with modules of its own")
     if len(modules) < 2 or _class_name(modules[1][0]) != "Pooling":
-        raise _Unsupported("its Transformer is not followed by a Pooling module")
+        raise _UnsupportedModel("its Transformer is not followed by a Pooling module")
 
     pooler = _module_config(folder, modules[1][1])
     modes = _modes(pooler)
@@ -119,11 +121,11 @@ def _transformer_config(folder: Path) -> dict[str, Any]:
     config = next(filter(None, map(read_json, paths)), {})
     modalities = config.get("modality_config") or {}
     if "message" in modalities:
-        raise _Unsupported("it puts its inputs through a chat template")
+        raise _UnsupportedModel("it puts its inputs through a chat template")
     stated = (modalities.get("text") or {}) | config
     for key, usual in _USUAL.items():
         if stated.get(key) and stated[key] not in usual:
-            raise _Unsupported(f"its Transformer module has {key} = {stated[key]}")
+            raise _UnsupportedModel(f"its Transformer module has {key} = {stated[key]}")
     return config
 
 
@@ -134,7 +136,7 @@ def _class_name(kind: str) -> str | None:
 
 def _module_config(folder: Path, path: str) -> dict[str, Any]:
     if Path(path).is_absolute() or ".." in Path(path).parts:
-        raise _Unsupported(f"its module {path} is outside its folder")
+        raise _UnsupportedModel(f"its module {path} is outside its folder")
     if not (config := read_json(folder / path / "config.json")):
         raise FatalError(f"the model in {folder} has no {path}/config.json")
     return config
@@ -145,7 +147,7 @@ def _modes(pooler: dict[str, Any]) -> tuple[Mode, ...]:
     stated = pooler.get("pooling_mode") or flagged or "mean"
     modes = (stated,) if isinstance(stated, str) else tuple(stated)
     if unknown := set(modes) - set(get_args(Mode)):
-        raise _Unsupported(f"it pools by {min(unknown)}")
+        raise _UnsupportedModel(f"it pools by {min(unknown)}")
     return cast(tuple[Mode, ...], modes)
 
 
@@ -153,11 +155,11 @@ def _module(folder: Path, kind: str, path: str) -> Dense | Normalize:
     if _class_name(kind) == "Normalize":
         return Normalize()
     if _class_name(kind) != "Dense":
-        raise _Unsupported(f"it has a module of type {kind}")
+        raise _UnsupportedModel(f"it has a module of type {kind}")
     config = _module_config(folder, path)
     ends = {config.get("module_input_name"), config.get("module_output_name")}
     if config.get("use_residual") or ends - {None, "sentence_embedding"}:
-        raise _Unsupported(f"its module {path} is not a plain layer on the pooled vector")
+        raise _UnsupportedModel(f"its module {path} is not a plain layer on the pooled vector")
     return Dense(
         folder=path,
         in_features=config["in_features"],
@@ -170,14 +172,14 @@ def _module(folder: Path, kind: str, path: str) -> Dense | Normalize:
 def _activation(path: str) -> Activation:
     name = path.rpartition(".")[2]
     if not path.startswith("torch.nn.") or name not in get_args(Activation):
-        raise _Unsupported(f"it has the activation {path}")
+        raise _UnsupportedModel(f"it has the activation {path}")
     return cast(Activation, name)
 
 
 def _score_activation(config: dict[str, Any], settings: dict[str, Any]) -> Activation:
     labels = len(config.get("id2label") or ()) or config.get("num_labels", 2)
     if labels != 1:
-        raise _Unsupported(f"it is a classifier with {labels} labels, and a reranker has one")
+        raise _UnsupportedModel(f"it is a classifier with {labels} labels, and a reranker has one")
     return _activation(
         settings.get("activation_fn")
         or (config.get("sentence_transformers") or {}).get("activation_fn")

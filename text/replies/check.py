@@ -1,4 +1,4 @@
-"""At start-up, says how a model's replies will be read."""
+"""Says at start-up how a model's replies will be read."""
 
 import logging
 

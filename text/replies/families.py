@@ -110,7 +110,7 @@ def _key_value_tags(suffix: str = "", prefix: str = "") -> Tags:
 
 
 def _deepseek(text: str) -> str:
-    """Its tags are written with a wide bar and a low block, which look like `|` and `_`."""
+    """Writes a tag as DeepSeek does, with a wide bar for `|` and a low block for `_`."""
     return text.replace("|", "\uff5c").replace("_", "\u2581")
 
 

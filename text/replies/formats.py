@@ -33,7 +33,7 @@ class ThoughtFormat(NamedTuple):
 
 
 class Tags(NamedTuple):
-    """Each argument stands between two tags: a string as it is, and anything else as JSON."""
+    """A syntax with each argument between two tags: a string as it is, anything else as JSON."""
 
     key: str
     end: str

@@ -15,7 +15,7 @@ from .structs import Kind
 
 
 class CompiledProgram:
-    """Keeps no reference to the model's layers, so that their memory can be freed."""
+    """A packed program. It does not refer to the model's layers, so their memory can be freed."""
 
     def __init__(self, program: ops.Program, packer: Packer) -> None:
         _check_sizes(program)
@@ -35,7 +35,7 @@ class CompiledProgram:
         self.name = packer.name
 
     def run(self, state: Tensor, layer: int | None = None, **step: "int | array[int]") -> bool:
-        """All of it, or one layer. `step` has a `structs.Step`'s rest. False if interrupted."""
+        """Runs it all or one layer, given a `structs.Step`'s other fields. False if interrupted."""
         first, end = (0, self._count) if layer is None else self._layer_starts[layer : layer + 2]
         whole = structs.Step(
             operations=self._operations + first * ctypes.sizeof(structs.Operation),

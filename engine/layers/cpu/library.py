@@ -48,7 +48,7 @@ class Kernels:
 
     @contextmanager
     def exactly(self) -> Iterator[None]:
-        """Within it, the inputs of 4-bit weights keep about the precision of fp32."""
+        """A context in which the inputs of 4-bit weights keep about the precision of fp32."""
         flag = ctypes.c_int.in_dll(self._library, "fairlane_is_exact")
         flag.value = 1
         try:

@@ -32,7 +32,7 @@ _NAMES = {Format.INT8: "int8", Format.SCALED_INT8: "int8", Format.SCALED_FP8: "f
 
 
 class Packer:
-    """With `rounding`, it rounds the wide layers that it is given, and leaves the model's alone."""
+    """Packs weights for the kernels. With `rounding`, it rounds its copies of wide layers."""
 
     def __init__(self, kernels: Kernels, rounding: Rounding | None = None) -> None:
         self.kernels = kernels
@@ -49,7 +49,7 @@ class Packer:
 
     @property
     def note(self) -> str:
-        """Names the narrowest weights that it has met, for a runner's name."""
+        """The narrowest weights that have been packed, as a suffix for a runner's name."""
         narrowest = max(self._formats, default=Format.FP32)
         name = "int4" if narrowest is Format.NIBBLES else _NAMES.get(narrowest)
         return f", {name} weights" if name else ""
@@ -67,7 +67,7 @@ class Packer:
         return matrix
 
     def linear(self, linears: Sequence[Linear]) -> structs.Linear:
-        """Those layers side by side."""
+        """Packs linear layers side by side, as one."""
         columns = [self._parts(each) for each in linears]
         return structs.Linear(
             parts=self.array([part for expert in zip(*columns, strict=True) for part in expert]),
@@ -78,18 +78,18 @@ class Packer:
         )
 
     def keep(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
-        """The address of a copy."""
+        """Keeps a copy of a tensor, and returns its address."""
         kept = tensor.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
         self._memory.append(kept)
         return kept.data_ptr()
 
     def array(self, items: Sequence[ctypes.Structure]) -> int:
-        """The address of a copy of structs of one type."""
+        """Keeps a copy of structs of one type, and returns its address."""
         self._memory.append(kept := (type(items[0]) * len(items))(*items))
         return ctypes.addressof(kept)
 
     def _parts(self, linear: Linear) -> list[structs.Part]:
-        """One for each expert."""
+        """A linear layer's packed parts, one for each expert."""
         matrix = linear.matrix()
         if self._rounding and isinstance(matrix, Wide):
             matrix = rounded(matrix, self._rounding)
@@ -105,7 +105,7 @@ class Packer:
         ]
 
     def _adapter(self, a: Tensor, b: Tensor) -> structs.Adapter:
-        """Without the ranks that only pad it to the highest among the adapters."""
+        """Packs an adapter without the ranks that only pad it to the highest among the adapters."""
         used = b.any(dim=0)
         a, b, lanes = _padded(a[used], _RANKS, self._lanes), b.T[used], self._lanes
         if not len(a):
@@ -119,7 +119,7 @@ class Packer:
         )
 
     def _packed(self, layout: Layout) -> structs.Matrix:
-        """One matrix, a few panels at a time."""
+        """Packs one matrix, a few panels at a time."""
         (outputs, inputs), panel = layout.shape, 2 * self._lanes
         group = getattr(layout, "group", inputs)
         if group < inputs and group % _STRIP:
@@ -147,7 +147,7 @@ class Packer:
         return made
 
     def _panels(self, rows: Tensor, made: structs.Matrix) -> Tensor:
-        """Those rows' weights in the kernels' order, as [panel, group, ...]."""
+        """Some rows' weights in the kernels' order, as [panel, group, ...]."""
         kind = Format(made.format)
         if kind in _FLOATS:
             rows = rows.to(_FLOATS[kind])
@@ -224,7 +224,7 @@ def _format(layout: Layout) -> Format:
 
 
 def _padded(matrix: Tensor, *units: int) -> Tensor:
-    """With zeros, to a multiple of each unit."""
+    """A matrix padded with zeros to a multiple of each unit."""
     rows, columns = (-size % unit for size, unit in zip(matrix.shape, units, strict=True))
     return pad(matrix, (0, columns, 0, rows)) if rows or columns else matrix
 

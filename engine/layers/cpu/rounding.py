@@ -65,7 +65,7 @@ def rounding_for(quantization: str, kernels: Kernels) -> Rounding | None:
 
 
 def to_int4(kernels: Kernels, rows: Tensor, input_squares: Tensor | None = None) -> Balanced:
-    """`input_squares` holds each input's mean square, in any unit."""
+    """Rounds a matrix to 4 bits. `input_squares` holds each input's mean square, in any unit."""
     rows, table = rows.contiguous(), torch.tensor(TABLE).to(torch.int8)
     (outputs, inputs), kind = rows.shape, structs.FLOATS[rows.dtype]
     groups = -(-inputs // GROUP)

@@ -37,12 +37,12 @@ class NativeRunner:
         self._slots = pages(slots * self.state_bytes)
 
     def warm_up(self) -> None:
-        """The kernels are ready as they are."""
+        """Does nothing, since the kernels are ready as they are."""
 
     def forward(
         self, chunks: list[Chunk], interrupt: ctypes.c_int, awaited: Tensor | None = None
     ) -> Tensor | None:
-        """The logits are valid until the next call."""
+        """Runs a step. Its logits are valid until the next call."""
         batch, program = PackedBatch(chunks), self._program
         if (samples := len(batch.logit_rows)) > len(self._logits):
             self._logits = torch.empty(2 * samples, self._logits.shape[1])

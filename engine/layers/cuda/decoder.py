@@ -43,7 +43,7 @@ class _Step:
 
 
 class Decoder:
-    """Nothing here waits for the device, or depends on the host's knowing the indices' values."""
+    """Runs a program on a GPU, without waiting for the device or reading the indices back."""
 
     def __init__(self, program: Program) -> None:
         assert program.head is not None

@@ -19,7 +19,7 @@ BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384
 
 
 class Graphs:
-    """Holds addresses of the KV cache, so it lasts as long as that does.
+    """A CUDA graph for each bucket. They hold the KV cache's addresses, and last as long as it.
 
     On the CPU there is nothing to capture, and a replay is a call on the same fixed buffers.
     """
@@ -42,7 +42,7 @@ class Graphs:
             self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream()
 
     def capture_all(self, with_adapters: bool) -> None:
-        """A step of the base model alone has graphs of its own, without the adapters' launches."""
+        """Captures every bucket. Steps without adapters get graphs without those launches."""
         # The largest first, so that the others fit in the memory that it leaves in the pool.
         for layout in reversed(self._layouts):
             for has_adapters in {False, with_adapters}:

@@ -53,7 +53,7 @@ class Layout(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """No step of this layout has more."""
+        """The most tiles that a step of this layout has."""
         return self.chunks + (self.rows - self.chunks) // self.tile_tokens + SPLIT_TILES
 
     @property
@@ -128,5 +128,5 @@ def _split(whole: list[tuple[int, ...]], rows: int) -> tuple[list[int], list[int
 
 
 def _aligned(words: int) -> int:
-    """Keeps each part on 16 bytes, or Triton would compile again for each alignment."""
+    """Rounds words up to 16 bytes, or Triton would compile again for each alignment."""
     return -(-words // 4) * 4

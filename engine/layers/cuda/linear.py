@@ -45,7 +45,7 @@ class Dense:
         self._adapt(total, inputs, adapters, scale)
 
     def _adapt(self, total: Tensor, inputs: Tensor, adapters: Groups | None, scale: float) -> None:
-        """An adapter is like an expert, which each of its tokens has chosen."""
+        """Adds the adapters' outputs. Each is like an expert that all of its tokens have chosen."""
         if not (adapters and isinstance(self.lora_a, Wide)):
             return
         narrow = multiply(inputs, self.lora_a, groups=adapters, gathers=True)
@@ -72,18 +72,18 @@ class Stack:
 
 
 def row_counts() -> list[int]:
-    """Between them, products with these numbers of rows use every kernel that one matrix can."""
+    """Numbers of rows whose products, between them, use every kernel that one matrix can."""
     return [1, *(most + 1 for most in (*list(TILINGS)[:-1], WIDEN_ABOVE_ROWS))]
 
 
 def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Anywhere else, torch's grouped product reads the groups' sizes back to the host."""
+    """Whether torch's grouped product works here without reading the groups' sizes back."""
     is_bf16 = device.type == "cuda" and dtype is torch.bfloat16
     return is_bf16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def _settled(linear: Linear, dtype: torch.dtype) -> tuple[Layout, Tensor | None]:
-    """Its matrix as the kernels read it, and its bias. The model is left using the same memory."""
+    """A layer's matrix as the kernels read it, and its bias. The model shares that memory."""
     matrix, bias = linear.matrix(), linear.bias()
     assert isinstance(matrix, Layout)
     if isinstance(matrix, Wide):

@@ -32,7 +32,7 @@ class _Logits:
 
 
 class FusedRunner:
-    """Shares its weights with the transformers model, which goes on working."""
+    """Runs steps on the Triton kernels, with weights that the transformers model still shares."""
 
     def __init__(self, program: Program, limits: Limits, use_graphs: bool) -> None:
         self.name = f"fused Triton kernels{', CUDA graphs' * use_graphs}"
