@@ -17,7 +17,8 @@ class Example(NamedTuple):
 
 
 _ANY_MODEL = "If several models are served, add `model`. `GET /v1/models` lists them."
-_WITH_TEMPLATE = f"A model without a chat template takes only completions. {_ANY_MODEL}"
+_GENERATES = f"The model must generate text. {_ANY_MODEL}"
+_WITH_TEMPLATE = f"The model must have a chat template. {_ANY_MODEL}"
 _RANKER = "a reranker or an embedding model"
 
 _QUESTION = "What is the capital of France?"
@@ -26,9 +27,9 @@ _PROMPT = {"prompt": "The capital of France is", "max_tokens": 16}
 _DOCUMENTS = ["Paris is the capital of France.", "Mulhouse has a railway museum."]
 
 _CHAT = Example({"messages": _MESSAGES, "max_tokens": 16}, note=_WITH_TEMPLATE)
-_COMPLETION = Example(_PROMPT, note=_ANY_MODEL)
+_COMPLETION = Example(_PROMPT, note=_GENERATES)
 _RESPONSE = Example({"input": _QUESTION, "max_output_tokens": 16}, note=_WITH_TEMPLATE)
-_JOB = Example({"url": "/v1/completions", "body": _PROMPT}, note=_ANY_MODEL)
+_JOB = Example({"url": "/v1/completions", "body": _PROMPT}, note=_GENERATES)
 _RERANK = Example({"query": _QUESTION, "documents": _DOCUMENTS}, _RANKER)
 _REPORT = Example(
     {"file_id": "TABLE_ID", "prompt": "Summarise: {text}", "max_tokens": 16},
@@ -48,7 +49,7 @@ EXAMPLES = {
     "POST /v1/messages/count_tokens": Example({"messages": _MESSAGES}, note=_WITH_TEMPLATE),
     "POST /inference/v1/generate": Example(
         {"token_ids": [100, 101, 102], "sampling_params": {"max_tokens": 16}},
-        note=f"The render routes make such a body from a real prompt. {_ANY_MODEL}",
+        note=f"The render routes make such a body from a real prompt. {_GENERATES}",
     ),
     "POST /tokenize": Example({"prompt": _QUESTION}, note=_ANY_MODEL),
     "POST /detokenize": Example({"tokens": [100, 101, 102]}, note=_ANY_MODEL),
