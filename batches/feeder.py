@@ -5,7 +5,7 @@ import heapq
 import logging
 import math
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
@@ -30,7 +30,6 @@ logger = logging.getLogger("fairlane.feeder")
 
 _TICK_S = 0.25
 _RETRY_S = 1.0
-_MIN_WINDOW = 64
 
 # One feed takes at most this many rows, and stops at this many bytes of them.
 _FEED_ROWS = 256
@@ -42,14 +41,6 @@ _SEGMENT_S = 60.0
 
 # A part reports this often, and a whole repeats its orders to those that have not obeyed.
 _REPORT_S, _ORDER_S = 1.0, 5.0
-
-
-def window(batch: BatchState, active: list[BatchState], slots: int, cap: int) -> int:
-    """How many of a batch's rows may wait. Tenants share the cap, and then their batches do."""
-    feeding = (each for each in active if each.phase is Phase.IN_PROGRESS and not each.parts)
-    by_tenant = Counter(each.spec.tenant for each in feeding)
-    share = cap // max(1, len(by_tenant) * by_tenant[batch.spec.tenant])
-    return max(1, min(share, max(_MIN_WINDOW, 2 * slots)))
 
 
 class Feeder:
@@ -230,11 +221,8 @@ class _Feed:
         workers = feeder.roster.workers_of(feeder.model, frozenset({partition}))
         slots = sum(each.slots for each in workers.values())
         cap = feeder.control.policy.queue.max_batch_rows * len(feeder.views.followed)
-        active = list(feeder.views.batches().values())
-        most = window(batch, active, slots, cap // feeder.control.layout.count)
-        waiting = feeder.rows.waiting(batch)
-        # Topping up in large steps costs every reader fewer records.
-        return min(most - waiting, self._most_at_once()) if waiting <= most * 3 // 4 else 0
+        room = feeder.rows.windows(batch).room(batch, slots, cap // feeder.control.layout.count)
+        return min(room, self._most_at_once())
 
     def _most_at_once(self) -> int:
         """A replica reserves a budget only for its own parts, and all parts feed at once."""

@@ -61,6 +61,7 @@ def _creation(batch: BatchState, part: wire.BatchPart, now: float) -> wire.Batch
         metadata=None,
         request_digest=None,
         notify=False,
+        expected_end_at=None,
         partition=part.partition,
         partitions=batch.parts_among,
         part_of=wire.PartOf(batch.id, batch.spec.partition, batch.created_at, part),

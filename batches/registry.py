@@ -27,6 +27,7 @@ from ..schemas.policy import Caller
 from ..store.batch_archive import BatchArchive, FoundBatch
 from ..store.views import Views
 from .creation import check_deadline
+from .deadlines import DeadlineKeeper
 from .files import published_file_id
 from .listing import BatchFilter, recent_page, with_archived
 
@@ -42,6 +43,7 @@ class Batches:
     catalog: Catalog
     budgets: Budgets
     archive: BatchArchive
+    deadlines: Mapping[str, DeadlineKeeper]
     # Cancels a model's batch whose client was told that it was not created.
     abandon: Callable[[str, Address], None]
 
@@ -64,6 +66,7 @@ class Batches:
             model_names=self.catalog.names_of(spec.lora or model, caller.settings),
             notify=caller.settings.webhook is not None,
         )
+        spec = replace(spec, expected_end_at=self._forecast(model, spec))
         while True:
             place = await self._place(caller, once)
             if isinstance(place, FoundBatch):
@@ -148,7 +151,11 @@ class Batches:
                 message = "The batch has ended or is ending, so its deadline cannot change."
                 raise Refusal(409, "batch_ended", message)
             self.events.status.require_connection()
-            event = wire.BatchRescheduled(batch.id, batch.times_rescheduled + 1, finish_by)
+            changed = replace(batch, spec=replace(batch.spec, finish_by=finish_by))
+            expected = self.deadlines[model].forecast(changed)
+            event = wire.BatchRescheduled(
+                batch.id, batch.times_rescheduled + 1, finish_by, expected
+            )
             end = await self.events.publish(model, partition, [event])
             answer = await self.directory.ask(Get(model, (partition,), id=batch.id, end=end))
             batch = next(iter(answer.batches), batch)
@@ -195,6 +202,11 @@ class Batches:
             "retry_of": spec.retry_of,
             "is_report": spec.is_report,
         }
+
+    def _forecast(self, model: str, spec: wire.BatchCreated) -> float | None:
+        """The first forecast of a new batch, so that the reply can have one."""
+        batch = BatchState(spec, self.events.status.now())
+        return self.deadlines[model].forecast(batch) if batch.is_timed else None
 
     async def _cursor(self, namespace: str | None, after: str | None) -> BatchState | None:
         try:

@@ -1,10 +1,8 @@
 """Turns a batch's rows into jobs, and their outcomes into lines of results."""
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain, count
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -21,6 +19,7 @@ from ..api.usage.budgets import BudgetReserved, Budgets
 from ..broker.control import Control
 from ..broker.events import Events
 from ..core.backlog import Backlog
+from ..core.batches.windows import Windows
 from ..core.partitions.layout import Address
 from ..protocols.lazy_json import LazyJson, write
 from ..protocols.output import failure_of, reasoning_tokens_in
@@ -67,8 +66,10 @@ class BatchRows:
     writer: TicketWriter
     results: Results
 
-    def waiting(self, batch: BatchState) -> int:
-        return len(self.backlog.rows.get(batch.id, ()))
+    def windows(self, batch: BatchState) -> Windows:
+        """The windows of the batch and of its tenant's others, as they are now."""
+        batches, now = self.views.batches().values(), self.events.status.now()
+        return Windows(batch.spec.tenant, batches, self.backlog.rows, now)
 
     async def submit(self, batch: BatchState, rows: dict[int, StoredRow]) -> bool:
         """Publishes an `accepted` or a `row_refused` for the row at each position.
@@ -106,7 +107,8 @@ class BatchRows:
         rounds: dict[int, int],
         jobs: dict[int, PreparedJob | Refusal],
     ) -> None:
-        turns, whole = self._turns(batch), batch.spec.part_of and batch.spec.part_of.id
+        turns = self.windows(batch).turns(batch)
+        whole = batch.spec.part_of and batch.spec.part_of.id
 
         async def event(position: int, job: PreparedJob | Refusal) -> wire.Event:
             name = rows[position].custom_id
@@ -204,18 +206,3 @@ class BatchRows:
         keep_s = max(spec.keep_s, MAX_KEEP_S / 3)
         ttl_s = job.ttl_s or timeout_s
         return replace(spec, row=row, ttl_s=ttl_s, timeout_s=timeout_s, keep_s=keep_s)
-
-    def _turns(self, batch: BatchState) -> Iterator[float]:
-        """Places in line for the batch's next rows, to alternate with its tenant's others."""
-        rows, batches = self.backlog.rows, self.views[batch.spec.partition].batches
-        others = (
-            turns
-            for name, turns in rows.items()
-            if name != batch.id
-            and name in batches
-            and batches[name].spec.tenant == batch.spec.tenant
-        )
-        longest = max(others, key=len, default={})
-        beside = sorted(longest.values())[len(rows.get(batch.id, ())) :]
-        # No two alike, so that another batch's row can come between any two.
-        return chain(beside, count(self.events.status.now(), 1e-5))

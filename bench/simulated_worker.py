@@ -65,6 +65,10 @@ class SimulatedWorker:
         self.dispatcher.observe(job, event)
         if job.id in self._running and job.owner != self.name:
             self._stop(job.id)
+        elif job.id in self._running and isinstance(event, wire.Moved):
+            holding = self._running[job.id].holding
+            for choice in range(job.spec.choices):
+                self.scheduler.move(SequenceId(job.id, holding.attempt, choice), holding.standing)
 
     def hand_back(self) -> None:
         self._is_up, self.step = False, []
@@ -150,9 +154,7 @@ class SimulatedWorker:
         holding, made, published = self._running[job_id]
         author, most = (job_id, holding.attempt, self.name), holding.job.spec.max_tokens
         events: list[wire.Event] = [
-            wire.Output(
-                *author, n, start, [0] * (end - start), "", "length" if end == most else None
-            )
+            wire.Output(*author, n, start, [0] * (end - start), "", "stop" if end == most else None)
             for n, (start, end) in enumerate(zip(published, made, strict=True))
             if end > start
         ]

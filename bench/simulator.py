@@ -10,7 +10,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from ..core.folds.fold import expiry, fold, fold_output
+from ..core.folds.progress import Progress
 from ..core.queue import JobQueue
 from ..schemas import wire
 from ..schemas.compact import Run
@@ -30,14 +33,15 @@ class Simulation(World):
     def __init__(self, scenario: Scenario) -> None:
         super().__init__(scenario, self._deliver)
         self.claims = self.claims_lost = 0
-        self._queue = JobQueue()
-        self.backlog = self._queue.backlog
+        self.queue = JobQueue()
+        self.backlog = self.queue.backlog
         self._rng = random.Random(scenario.seed)
         self._preferred: dict[str, str | None] = {}
         self.workers: list[SimulatedWorker] = []
         self.partitions = Partitions(self, self.workers)
-        # Called after each valid event.
+        # Called after each valid event, and after each valid output.
         self.listeners: list[Callable[[JobState, wire.Event], None]] = []
+        self.output_listeners: list[Callable[[Progress], None]] = [self.queue.demand.on_output]
         self.up_s = 0.0
         for _ in range(scenario.workers):
             self._new_worker()
@@ -75,8 +79,8 @@ class Simulation(World):
         self.partitions.regroup()
 
     def workers_needed(self) -> int:
-        running = len(self._queue.running) / self.scenario.hardware.slots
-        return self._queue.demand.workers_needed(self.now, min(running, len(self.workers)), (), ())
+        running = len(self.queue.running) / self.scenario.hardware.slots
+        return self.queue.demand.workers_needed(self.now, min(running, len(self.workers)), (), ())
 
     def submit(
         self,
@@ -89,25 +93,50 @@ class Simulation(World):
     ) -> str | None:
         """Submits a job, and returns its id unless it was refused."""
         policy, serial = self.scenario.policy, next(self._serial)
-        job_id, admission = f"job-{serial}", self._queue.admission
+        job_id, admission = f"job-{serial}", self.queue.admission
         try:
             reservation = admission.admit(job_id, *flow, prompt_tokens, policy, self.now)
         except Refusal:
             self.results[flow].jobs["refused"] += 1
             return None
-        self.results[flow].jobs["accepted"] += 1
-        self.flow_of[job_id] = flow
         demoted = reservation.lane is not flow.lane
         affinity = self._rng.getrandbits(32) if conversation is None else conversation
         if partition is None:
             partition = self.partitions.placer.place(flow.lane, affinity)
-        spec = wire.Accepted(
+        spec = replace(
+            self._accepted(job_id, serial, flow, prompt_tokens, output_tokens),
+            lane=reservation.lane,
+            priority=(TOP_PRIORITY if demoted else USUAL_PRIORITY)[reservation.lane],
+            n=n,
+            affinity=affinity,
+            is_turn=conversation is not None,
+            partition=partition,
+            demoted=demoted,
+        )
+        self.publish(
+            [wire.Shed(reservation.displaces.id), spec] if reservation.displaces else [spec]
+        )
+        return job_id
+
+    def row(
+        self, job_id: str, flow: Flow, prompt_tokens: int, output_tokens: int, row: wire.Row
+    ) -> wire.Accepted:
+        """The event of a batch's row, which faces no admission. The caller publishes it."""
+        spec = self._accepted(job_id, next(self._serial), flow, prompt_tokens, output_tokens)
+        return replace(spec, row=row)
+
+    def _accepted(
+        self, job_id: str, serial: int, flow: Flow, prompt_tokens: int, output_tokens: int
+    ) -> wire.Accepted:
+        self.results[flow].jobs["accepted"] += 1
+        self.flow_of[job_id] = flow
+        return wire.Accepted(
             id=job_id,
             url=wire.Route.COMPLETIONS,
             tenant=flow.tenant,
-            lane=reservation.lane,
-            priority=(TOP_PRIORITY if demoted else USUAL_PRIORITY)[reservation.lane],
-            ttl_s=policy.ttl_s(flow.lane),
+            lane=flow.lane,
+            priority=USUAL_PRIORITY[flow.lane],
+            ttl_s=self.scenario.policy.ttl_s(flow.lane),
             timeout_s=MAX_LIFE_S,
             keep_s=0,
             sent_at=self.now,
@@ -115,17 +144,8 @@ class Simulation(World):
             fingerprint=_FINGERPRINT,
             prompt_lengths=(prompt_tokens,),
             max_tokens=output_tokens,
-            n=n,
-            affinity=affinity,
-            is_turn=conversation is not None,
-            partition=partition,
             stream=flow.lane is Lane.INTERACTIVE,
-            demoted=demoted,
         )
-        self.publish(
-            [wire.Shed(reservation.displaces.id), spec] if reservation.displaces else [spec]
-        )
-        return job_id
 
     def _advance(self, to: float) -> None:
         self.up_s += (to - self.now) * len(self.workers)
@@ -145,9 +165,9 @@ class Simulation(World):
         self._expect(traffic)
 
     def _sweep(self) -> None:
-        self._queue.tend(self.now, self.scenario.policy, len(self.workers), ())
-        self.rules = self._queue.rules
-        self.publish([expiry(job) for job in self._queue.overdue(self.now, len(self.live))])
+        self.queue.tend(self.now, self.scenario.policy, len(self.workers), ())
+        self.rules = self.queue.rules
+        self.publish([expiry(job) for job in self.queue.overdue(self.now, len(self.live))])
         self.after(1.0, self._sweep)
 
     def _deliver(self, events: list[wire.Event]) -> None:
@@ -159,7 +179,8 @@ class Simulation(World):
             if isinstance(event, wire.Output):
                 if known:
                     progress = fold_output(event.worker, [(known, Run.of(event))], self.now)
-                    self._queue.demand.on_output(progress)
+                    for on_output in self.output_listeners:
+                        on_output(progress)
                     self._preferred.clear()
                     for worker in followers[known.spec.partition]:
                         worker.dispatcher.on_output(progress)
@@ -185,8 +206,8 @@ class Simulation(World):
                 worker.claim()
 
     def _record(self, job: JobState, event: wire.Event) -> None:
-        self._queue.observe(job, event, self.scenario.policy)
-        self._queue.demand.observe(job, event, self.now)
+        self.queue.observe(job, event, self.scenario.policy)
+        self.queue.demand.observe(job, event, self.now)
         self.live[job.id] = job
         if job.ended:
             del self.live[job.id]

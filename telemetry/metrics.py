@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from ..core.folds.progress import Progress
 from ..schemas import wire
+from ..schemas.batches import BatchState
 from ..schemas.bodies.replies import ModelReport
 from ..schemas.jobs import JobState, Status
 from ..schemas.lanes import Lane
@@ -161,10 +162,15 @@ class Metrics:
             del self._last_heard[next(iter(self._last_heard))]
 
     def exposition(
-        self, reports: list[ModelReport], replica: ReplicaState, tenant: str | None
+        self,
+        reports: list[ModelReport],
+        batches: Mapping[str, Iterable[BatchState]],
+        replica: ReplicaState,
+        tenant: str | None,
     ) -> bytes:
         """Prometheus's text for the models in `reports`. With `tenant`, only that one's usage."""
         families = [*self._counters(tenant), *self._histograms(), *_gauges(reports, replica)]
+        families.append(_slack(batches, replica.now, tenant))
         shown = {None, *(each.model for each in reports)}
         for family in families:
             family.samples = [s for s in family.samples if s.labels.get("model_name") in shown]
@@ -283,6 +289,19 @@ def _gauges(reports: list[ModelReport], replica: ReplicaState) -> Iterator[Metri
         ("fairlane_open_requests", "Requests and streams open on it.", replica.open_requests),
     ):
         yield GaugeMetricFamily(*gauge)
+
+
+def _slack(batches: Mapping[str, Iterable[BatchState]], now: float, tenant: str | None) -> Metric:
+    """Without a forecast, a batch's slack is the time to its deadline, which it cannot exceed."""
+    name, text = "fairlane_batch_slack_seconds", "From a batch's expected end to its deadline."
+    slack = {
+        (model, spec.tenant, batch.id): spec.finish_by - (batch.expected_end_at(now) or now)
+        for model, some in batches.items()
+        for batch in some
+        if (spec := batch.spec).finish_by and batch.is_open and not spec.part_of
+        if tenant in (None, spec.tenant)
+    }
+    return _filled(GaugeMetricFamily(name, text, labels=(*_TENANT, "batch")), slack)
 
 
 def _filled(

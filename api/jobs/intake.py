@@ -60,7 +60,7 @@ class Intake:
     sweeper: Sweeper
     metrics: Metrics
     budgets: Budgets
-    _rate_limits: RateLimits = field(default_factory=RateLimits)
+    rate_limits: RateLimits = field(default_factory=RateLimits)
     _moving: WeakValueDictionary[str, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def precheck(
@@ -70,7 +70,7 @@ class Intake:
         name, now = model.name if model else next(iter(self.queues)), self.events.status.now()
         with self._counted(name, lane or caller.settings.default_lane or caller.settings.max_lane):
             self.budgets.check(caller.tenant)
-            self._rate_limits.check(caller, 1, now)
+            self.rate_limits.check(caller, 1, now)
             if lane:
                 self.queues[name].admission.check(lane, caller.tenant, self.control.policy, now)
 
@@ -93,7 +93,7 @@ class Intake:
     async def move(self, caller: Caller, found: Found, priority: int) -> None:
         """Returns once the job has that priority, or the nearest that the lane's quota allows."""
         if found.job.spec.row:
-            raise Refusal(409, "job_in_batch", "A row of a batch stays in the batch lane.")
+            raise Refusal(409, "job_in_batch", "A row's lane follows from its batch's `finish_by`.")
         self.events.status.require_connection()
         async with self._moving.setdefault(found.job.id, asyncio.Lock()):
             # Another replica may have moved it a moment ago.
@@ -115,7 +115,7 @@ class Intake:
         """Charges for the output of jobs whose ends this replica does not see."""
         while True:
             await asyncio.sleep(2 * HEARTBEAT_S)
-            for (model, partition), ids in self._rate_limits.unsettled().items():
+            for (model, partition), ids in self.rate_limits.unsettled().items():
                 with suppress(BrokerUnavailable):
                     if not self.directory.follows(model, partition):
                         answer = await self.directory.ask(CountOutput(model, (partition,), ids=ids))
@@ -123,7 +123,7 @@ class Intake:
                             self._settle(job_id, tokens)
 
     def _settle(self, job_id: str, output_tokens: int) -> None:
-        self._rate_limits.settle(
+        self.rate_limits.settle(
             job_id, output_tokens, self.control.policy, self.events.status.now()
         )
 
@@ -133,10 +133,10 @@ class Intake:
         tokens, lane = sum(map(len, prepared.rendered.prompts)), lane_of(prepared.priority)
         self.events.status.require_current(_MAX_LAG_S)
         self.views[model].require_disk()
-        self._rate_limits.check(caller, tokens, now)
+        self.rate_limits.check(caller, tokens, now)
         admit = admission.admit_scheduled if prepared.start_at else admission.admit
         place = admit(job_id, lane, caller.tenant, tokens, self.control.policy, now)
-        self._rate_limits.charge(caller, tokens, (model, address))
+        self.rate_limits.charge(caller, tokens, (model, address))
         held_s = 0.0
         try:
             spec = await self.writer.write(prepared, place.lane, address, digest)
@@ -152,7 +152,7 @@ class Intake:
                 held_s = _SUMMARISED_S
             return Found(prepared.model, job, position)
         except (BrokerUnavailable, Refusal, Misplaced, asyncio.CancelledError):
-            self._rate_limits.forget(job_id)
+            self.rate_limits.forget(job_id)
             # With a key, a retry finds the job if the write did land. Without, nobody would.
             if digest is None:
                 self.sweeper.abandon(
@@ -172,10 +172,10 @@ class Intake:
         admission, policy = self.queues[model].admission, self.control.policy
         lane, now = lane_of(priority), self.events.status.now()
         self.events.status.require_current(_MAX_LAG_S)
-        self._rate_limits.check(caller, 0, now)
+        self.rate_limits.check(caller, 0, now)
         if lane is not job.spec.lane:
             lane = admission.admit_move(job, lane, policy, now)
-        self._rate_limits.charge(caller, 0, None)
+        self.rate_limits.charge(caller, 0, None)
         event = move_event(job, priority, lane, policy, now)
         try:
             await self.directory.change(model, job, [event])

@@ -38,11 +38,17 @@ class RateLimits:
 
     def check(self, caller: Caller, tokens: int, now: float) -> None:
         for unit, amount, limit in _limits(caller, tokens):
-            bucket = self._buckets.setdefault((caller.key_hash, unit), _Bucket())
-            if (wait_s := bucket.wait_s(amount, limit, now)) > 0:
+            if (wait_s := self._bucket(caller, unit).wait_s(amount, limit, now)) > 0:
                 message = f"This key may use {limit} {unit} a minute."
                 reason = f"{unit}_per_minute"
                 raise Refusal(429, "throttled", message, reason=reason, retry_after_s=wait_s)
+
+    def can_spare(self, caller: Caller, tokens: int, now: float) -> bool:
+        """Like `check`, for work that can wait. It leaves half of each allowance to clients."""
+        return all(
+            self._bucket(caller, unit).wait_s(amount + limit // 2, limit, now) <= 0
+            for unit, amount, limit in _limits(caller, tokens)
+        )
 
     def charge(self, caller: Caller, tokens: int, job: tuple[str, Address] | None) -> None:
         """Charges a request that has passed `check`. `job` is its model and address, if any."""
@@ -69,6 +75,9 @@ class RateLimits:
 
     def forget(self, job_id: str) -> None:
         self._payers.pop(job_id, None)
+
+    def _bucket(self, caller: Caller, unit: str) -> _Bucket:
+        return self._buckets.setdefault((caller.key_hash, unit), _Bucket())
 
 
 def _limits(caller: Caller, tokens: int) -> list[tuple[str, int, int]]:

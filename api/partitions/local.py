@@ -5,6 +5,8 @@ import sqlite3
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from ...broker.events import Events
 from ...core.queue import JobQueue
 from ...schemas import wire
@@ -143,7 +145,9 @@ class Local:
         ]
         stops = ((each.partition, wire.BatchCancelled(each.id)) for each in batches)
         await self.events.publish_each(query.model, stops)
-        jobs = [job.spec for job in self._unfinished(query)]
+        # A row that a deadline has moved still belongs to the batch lane's work.
+        own = (job.spec for job in self._unfinished(replace(query, lane=None)))
+        jobs = [each for each in own if query.lane in (None, Lane.BATCH if each.row else each.lane)]
         for start in range(0, len(jobs), _CANCELS_AT_ONCE):
             some = jobs[start : start + _CANCELS_AT_ONCE]
             stops = ((each.partition, wire.Cancelled(each.id, BY_ADMIN)) for each in some)

@@ -91,5 +91,6 @@ def add_report_routes(
         tenant = None if caller.settings.admin else caller.tenant
         if ask_peers:
             metrics.absorb(await ask_peers())
-        text = metrics.exposition(reports_for(caller), replica(), tenant)
+        batches = {model: views.batches().values() for model, views in reports.views.items()}
+        text = metrics.exposition(reports_for(caller), batches, replica(), tenant)
         return Response(text, media_type=CONTENT_TYPE)

@@ -50,6 +50,7 @@ from ...api.routes.usage import add_usage_routes
 from ...api.usage.book import UsageBook
 from ...api.usage.budgets import Budgets
 from ...api.webhooks import WebhookSender
+from ...batches.deadlines import DeadlineKeeper
 from ...batches.feeder import Feeder
 from ...batches.file_routes import add_file_routes
 from ...batches.registry import Batches
@@ -63,6 +64,7 @@ from ...batches.routes import add_admin_batch_routes, add_batch_routes
 from ...batches.rows import BatchRows
 from ...broker.backends.kafka_access import KafkaAccess
 from ...broker.following import Role
+from ...core.batches.planner import Planner
 from ...core.folds.progress import Progress
 from ...core.queue import JobQueue
 from ...protocols.settings import RenderFlags
@@ -107,6 +109,7 @@ class Replica:
         self._wire_reading()
         self._wire_submitting(kafka)
         self._rows: dict[str, BatchRows] = {}
+        self._deadlines: dict[str, DeadlineKeeper] = {}
         self._background = [self.sweeper.run, self._relays.run, self._intake.run]
         for model in models:
             self._follow(model, max_body_bytes)
@@ -233,9 +236,23 @@ class Replica:
             roster=roster,
             max_body_bytes=max_body_bytes,
         )
-        self._background += (feeder.run, WebhookSender(name, views, events, control, roster).run)
+        planner = Planner(self.queues[name])
+        deadlines = self._deadlines[name] = DeadlineKeeper(
+            model=name,
+            views=views,
+            queue=self.queues[name],
+            planner=planner,
+            events=events,
+            control=control,
+            roster=roster,
+            rate_limits=self._intake.rate_limits,
+            is_ours=feeder.is_ours,
+        )
+        webhooks = WebhookSender(name, views, events, control, roster)
+        self._background += (feeder.run, deadlines.run, webhooks.run)
         of_jobs = (partial(self._on_job, name), self._relays.observe, self._budgets.observe)
-        listeners = Listeners(of_jobs, [partial(self._on_output, name)], [feeder.on_change])
+        of_output = (partial(self._on_output, name), planner.on_output)
+        listeners = Listeners((*of_jobs, planner.observe), of_output, [feeder.on_change])
         log.follow(name, SharingRole() if self._for_peers else Role(), listeners)
 
     def _add_routes(self) -> None:
@@ -251,6 +268,7 @@ class Replica:
             catalog=catalog,
             budgets=self._budgets,
             archive=BatchArchive(files),
+            deadlines=self._deadlines,
             abandon=self.sweeper.abandon_batch,
         )
         # Routes are tried in this order, so the busiest come first.

@@ -59,6 +59,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Jobs keep expiring in the {{ $labels.lane }} lane. See `fairlane status`."
+      - alert: FairlaneBatchIsLate
+        expr: min by (model_name, tenant, batch) (fairlane_batch_slack_seconds) < 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.batch }} of {{ $labels.tenant }} is expected to miss its deadline."
       - alert: FairlaneQueueIsFull
         expr: >-
           sum by (model_name, lane)

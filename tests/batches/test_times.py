@@ -1,5 +1,6 @@
 """A batch's start, deadline and place in the list, on real processes whose clock the test moves."""
 
+import re
 import time
 
 import pytest
@@ -8,7 +9,8 @@ from openai.types import Batch
 from fairlane.schemas.times import iso
 
 from ..batching import COMPLETIONS, ended, line, results, start, when
-from ..deployment import Deployment, eventually
+from ..commands import fairlane
+from ..deployment import ENDLESS, Deployment, eventually
 
 HOUR_S, DAY_S = 3600, 86400
 
@@ -104,6 +106,78 @@ def test_a_retry_keeps_only_the_times_that_lie_ahead(cluster, api):
     again = Batch(**api.post(f"/v1/batches/{waiting.id}/retry").json())
     assert (again.start_at, again.finish_by) == (None, at + 900)
     assert ended(api, again).request_counts.completed == 2
+
+
+def crowd(api, tenant=None):
+    """Fills the standard lane, beside which the batch lane gets next to nothing."""
+    tenants = {"ops": {"keys": ["ops"], "admin": True}, "acme": {"keys": ["acme"]} | (tenant or {})}
+    api.set_policy(tenants=tenants, lanes={"batch": {"weight": 0.001}})
+    ops = api.with_key("ops")
+    for _ in range(24):
+        ops.submit(ENDLESS)
+    return ops, api.with_key("acme")
+
+
+def slack_s(api, batch):
+    found = re.search(rf'slack_seconds{{batch="{batch.id}".* (\S+)', api.get("/metrics").text)
+    return found and float(found[1])
+
+
+def test_a_deadline_moves_queued_rows_within_the_tenants_limits(embedded):
+    embedded.start("worker", "--max-num-seqs", 8)
+    ops, api = crowd(embedded.api(), {"max_lane": "batch"})
+
+    def allow(**settings):
+        policy = ops.get("/admin/policy").json()
+        policy["tenants"]["acme"] |= settings
+        ops.set_policy(**policy)
+
+    def moved():
+        return len(api.jobs(lane="standard", limit=100))
+
+    batch = create(api, upload(api, 60, {"max_tokens": 30, "ignore_eos": True}))
+    eventually(lambda: len(api.jobs(limit=100)) == 60)
+    words = ("batches", "reschedule", batch.id, "--url", api.base_url, "--api-key", "acme")
+    soon = iso(time.time() + 3600)
+    assert "Deadline " in fairlane(embedded.folder, *words, "--finish-by", soon).stdout
+    assert change(api, batch, time.time() - 1).json()["on_track"] is False
+    assert when(api, batch, lambda b: b.expected_end_at).eta_s > 0
+    assert slack_s(api, batch) < 0 and moved() == 0
+
+    allow(max_lane="interactive", requests_per_minute=10)
+    eventually(lambda: moved() >= 5)
+    # Rows have had half of the key's allowance, and the rest is left for its client.
+    statuses = [api.offer(lane="interactive").status_code for _ in range(8)]
+    assert (statuses[:4], statuses[-1], moved() < 10) == ([202] * 4, 429, True)
+
+    allow(requests_per_minute=None)
+    batch = ended(api, batch)
+    assert (batch.request_counts.completed, batch.on_track) == (60, False)
+    assert moved() > 30 and slack_s(api, batch) is None
+
+    file = upload(api, 60, {"max_tokens": 30, "ignore_eos": True})
+    ahead = time.time() + DAY_S
+    waiting = create(api, file, start_at=ahead, finish_by=ahead + HOUR_S)
+    assert waiting.on_track is True and ahead < waiting.expected_end_at < ahead + HOUR_S
+    assert change(api, waiting, ahead + 0.01).json()["on_track"] is False
+    assert change(api, waiting, None).json()["on_track"] is None
+
+
+def test_a_new_deadline_reaches_every_part_and_outlives_a_replica(embedded):
+    embedded.log_flags += ["--partitions", 2, "--lease-s", 4]
+    embedded.start("worker", "--max-num-seqs", 8)
+    first, second = embedded.api(), embedded.start("api")
+    ops, api = crowd(first)
+    batch = create(api, upload(api, 200, {"max_tokens": 8, "ignore_eos": True}))
+    eventually(lambda: ops.queue()["lanes"]["batch"]["depth"] > 64)
+    change(api, batch, time.time()).raise_for_status()
+    first.server.process.kill()
+
+    api = embedded.connect(second).with_key("acme")
+    batch = ended(api, batch)
+    ids = [row["response"]["request_id"] for row in results(api, batch)[0].values()]
+    moved = {job["id"][-8:] for job in api.jobs(lane="standard", limit=100)}
+    assert (len(ids), moved) == (200, {each[-8:] for each in ids}) and len(moved) == 2
 
 
 def test_a_batch_is_found_by_name_and_date_for_as_long_as_its_results(cluster, api):

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from fairlane.batches.feeder import window
 from fairlane.batches.files import BatchFiles
+from fairlane.core.batches.windows import Windows
 from fairlane.core.partitions.layout import Layout
 from fairlane.schemas import wire
 from fairlane.schemas.batches import BatchState, Phase, row_id
@@ -77,9 +77,14 @@ def test_every_row_is_collected_once_whatever_is_late_or_repeated(tmp_path, seed
 
 
 def test_tenants_share_the_cap_on_rows_before_their_batches_do():
-    batches = [BatchState(created(tenant=name), 0, Phase.IN_PROGRESS) for name in "aaab"]
-    assert [window(each, batches, 1000, 600) for each in batches] == [100, 100, 100, 300]
-    assert [window(batches[0], batches, slots, 9000) for slots in (0, 100)] == [64, 200]
+    tenants = enumerate("aaab")
+    batches = [BatchState(created(str(n), name), 0, Phase.IN_PROGRESS) for n, name in tenants]
+
+    def window(batch, slots, cap):
+        return Windows(batch.spec.tenant, batches, {}, 0).size(batch, slots, cap)
+
+    assert [window(each, 1000, 600) for each in batches] == [100, 100, 100, 300]
+    assert [window(batches[0], slots, 9000) for slots in (0, 100)] == [64, 200]
 
 
 def test_rows_that_share_a_prefix_are_fed_together(tmp_path):

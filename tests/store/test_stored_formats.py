@@ -24,7 +24,6 @@ RECORDS = json.loads((SAMPLES / "records.json").read_text())
 LATER_EVENTS = json.loads((SAMPLES / "moves.json").read_text())
 for version in ("v2", "v3"):
     LATER_EVENTS += json.loads((SAMPLES.with_name(version) / "records.json").read_text())["events"]
-LATER_EVENTS += json.loads((SAMPLES.with_name("v2") / "records.json").read_text())["events"]
 LATER_EVENTS += json.loads((SAMPLES.with_name("v3") / "deadlines.json").read_text())
 
 
