@@ -35,6 +35,8 @@ from .queue.queueing import first_token, job_rate, races, streams, takeover
 from .queue.usage import usage_query
 from .reruns import rerun
 from .rig import MODEL, RESULTS, Rig, console
+from .scheduling.deadlines import deadlines
+from .scheduling.deadlines_live import deadlines_live
 from .scheduling.neighbours import neighbours, neighbours_quick
 from .scheduling.scheduled import start_at
 from .scheduling.sharing import mixed, mixed_variants, policy_cost, shares
@@ -47,8 +49,8 @@ _OF_A_CHANGE = (baseline, baseline_mixed) if BASELINE else ()
 _OF_AN_EMBEDDER = (embed, embed_memory)
 _OF_AN_UPSTREAM = (upstream, upstream_mixed)
 _OF_THE_QUEUE = (queue_cost, first_token, job_rate, streams, races, takeover, history, batch_size)
-_OF_TIME = (start_at,)
 _OF_REPORTS = (rerun,)
+_OF_TIME = (start_at, deadlines, deadlines_live)
 _OF_PARTITIONS = (token_bytes, fold_rate, following, one_gpu, conversations, simulated_fleet)
 _OF_A_CROWD = (neighbours, neighbours_quick, poll_cost, stalls, stalled_bodies, usage_query)
 
