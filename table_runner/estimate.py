@@ -1,5 +1,6 @@
 """What a run would cost, from a sample of its requests. Nothing is queued."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
@@ -22,6 +23,8 @@ class Estimate:
     sampled: int
     # The rows of the sample that the service would refuse.
     refused: Summary = field(default_factory=Summary)
+    # Those that leave less room for an answer than they should.
+    cramped: int = 0
     prompt_tokens: float = 0
     max_output_tokens: float = 0
     # Known if some rows already have answers.
@@ -39,7 +42,8 @@ def ask_estimate(service: Service, url: str, body: bytes) -> Json:
     return service.request("POST", "/v1/jobs/estimate", content=msgspec.json.encode(job))
 
 
-def estimate(service: Service, rows: Round) -> Estimate:
+def estimate(service: Service, rows: Round, answer_room: Callable[[int], int]) -> Estimate:
+    """`answer_room` gives the tokens that an answer should have in a context of some size."""
     sample, left = rows.sample(SAMPLE_ROWS), rows.left()[0]
     found = Estimate(len(sample))
     for url, body, line in sample:
@@ -50,6 +54,8 @@ def estimate(service: Service, rows: Round) -> Estimate:
                 raise
             found.refused.fail(line, {"code": error.code, "message": error.message})
             continue
+        room = each["max_output_tokens"]
+        found.cramped += room < answer_room(each["prompt_tokens"] + room)
         found.prompt_tokens += each["prompt_tokens"] * left / len(sample)
         found.max_output_tokens += each["max_output_tokens"] * left / len(sample)
         if each["prompt_token_s"] is not None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -14,8 +15,10 @@ from ..schemas.errors import FatalError
 from ..store.batch_input import read_rows
 from ..store.text_files import UnreadableText
 from ..tables.answers import TextAnswers, VectorAnswers
+from ..tables.fitting import Fitter
 from ..tables.prompted import PromptedTable
 from ..tables.results import Json, Outcomes, Summary, problem_of
+from ..tables.table import Row, Table
 from .models import generates
 from .spec import OUTPUT_FORMATS, RunSpec
 
@@ -33,7 +36,7 @@ class RowRequest(NamedTuple):
     url: str
     # None for a row that is not sent. It only keeps its place in the output.
     body: bytes | None
-    # Whatever the output needs of the input. Its first item is the row's line.
+    # Whatever the output needs of the input. Its first item is the row's line, or its path.
     source: Any
     # Whether sending it again may give another answer.
     is_sampled: bool = False
@@ -80,6 +83,9 @@ class BatchInput:
     def shared_fields(self, spec: RunSpec) -> Json:
         return {}
 
+    def answer_room(self, context: int) -> int:
+        return 0
+
     def is_failure(self, result: Json) -> bool:
         return bool(problem_of(result))
 
@@ -100,8 +106,12 @@ class TableInput(PromptedTable):
     # The name that the service knows the model by.
     model: str | None = None
 
-    def requests(self, file: IO[bytes]) -> Iterator[RowRequest]:
-        return (self.request(source, prompt) for source, prompt in self.prompts(file))
+    def requests(self, source: IO[bytes] | Table) -> Iterator[RowRequest]:
+        return (self.request(row, prompt) for row, prompt in self.prompts(source))
+
+    def fitted(self, fitter: Fitter, row: Row) -> list[RowRequest]:
+        """The requests that take the place of a row's. There are none if it fits."""
+        return [self.request(*each) for each in self.fit(row, fitter)]
 
     def request(self, source: object, prompt: str | Json | None) -> RowRequest:
         """The request for a row's prompt. In place of one, a row may have a problem or nothing."""
@@ -122,46 +132,60 @@ class TableInput(PromptedTable):
 
 
 Input = BatchInput | TableInput
+# A file, or a table that is already open, such as a folder's.
+Source = Path | Table
 
 
-def input_of(spec: RunSpec, source: Path) -> Input:
+def input_of(spec: RunSpec, source: Source) -> Input:
+    suffix = source.suffix.lower() if isinstance(source, Path) else ""
     if spec.prompt is None:
-        if source.suffix.lower() in OUTPUT_FORMATS[:-1]:
+        if isinstance(source, Table) or suffix in OUTPUT_FORMATS[:-1]:
             raise InputError("a table needs --prompt, such as 'Summarise: {text}'")
         return BatchInput()
     if spec.embed:
         answers = VectorAnswers(needs_text=spec.output_format != ".parquet")
-        settings: Json = {"truncate_prompt_tokens": -1} if spec.truncate else {}
+        # Earlier releases left all cutting to the service, and their answers are kept under this.
+        settings: Json = {"truncate_prompt_tokens": -1} if spec.long == "truncate" else {}
     else:
         answers = TextAnswers(spec.system, spec.schema)
         settings = {"max_tokens": spec.max_tokens} if spec.max_tokens else {}
         settings["temperature"] = float(spec.temperature) if spec.temperature else 0
     return TableInput(
         template=spec.template(),
-        source_suffix=source.suffix.lower(),
+        source_suffix=suffix,
         target_suffix=spec.output_format,
         sheet=spec.sheet,
         header_line=spec.header_line,
         answers=answers,
         settings=settings,
+        long=spec.long,
         keep=[spec.group_by] if spec.group_by else [],
         model=spec.model,
     )
 
 
-def read_requests(given: Input, source: Path, limit: int | None) -> Iterator[RowRequest]:
+def read_requests(given: Input, source: Source, limit: int | None) -> Iterator[RowRequest]:
     """Each row's request. Raises `InputError` at the first fault, or if there are no rows."""
     request = None
     try:
-        with source.open("rb") as file:
-            if not file.seekable():
-                raise FatalError("it is a pipe, and must be a file that can be read again")
-            for request in islice(given.requests(file), limit):
+        with _opened(source) as opened:
+            for request in islice(given.requests(opened), limit):
                 yield request
     except (FatalError, UnreadableText) as error:
         raise InputError(str(error)) from None
     if request is None:
         raise InputError("it has no rows")
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[Any]:
+    if isinstance(source, Table):
+        yield source
+        return
+    with source.open("rb") as file:
+        if not file.seekable():
+            raise FatalError("it is a pipe, and must be a file that can be read again")
+        yield file
 
 
 def with_fields(body: bytes, fields: Json) -> bytes:

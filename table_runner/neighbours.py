@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from ..tables import PROGRESS_SUFFIX
 from .progress import DATABASE, FORMAT_VERSION, find_model, state_of
 from .rounds import Round
-
-SUFFIX = ".fairlane"
 
 # A nightly job leaves a folder each night, and the newest has nearly all that the others have.
 _MOST_FOLDERS = 4
@@ -20,7 +19,7 @@ KEYS_AT_ONCE = 500
 def folders_beside(folder: Path) -> list[Path]:
     """The user's other progress folders in the same place, newest first."""
     found = []
-    for other in folder.parent.glob(f"*{SUFFIX}"):
+    for other in folder.parent.glob(f"*{PROGRESS_SUFFIX}"):
         with suppress(OSError):
             # In a shared place, anyone could have left a folder of made-up answers.
             if other.name != folder.name and other.stat().st_uid == os.getuid():

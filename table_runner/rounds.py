@@ -11,12 +11,14 @@ import hashlib
 import pickle
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ..schemas.batches import MAX_FILE_BYTES, MAX_ROWS
-from ..tables.results import Json, reply_of
+from ..tables.results import Json, Summary, reply_of
 from .inputs import RowRequest, unsent_result, with_fields
 from .models import ServedModel, ServedModels, model_for
 from .progress import NO_MODEL, PendingBatch, Progress
@@ -43,6 +45,19 @@ UPDATE {rows} SET key = key || '-' || nth FROM (
     FROM {rows} WHERE is_sampled
 ) WHERE position = place AND nth > 1
 """
+
+# Puts the rows of `_new` in the place of those whose positions they have, and numbers all again.
+_MERGE_NEW_ROWS = (
+    """INSERT INTO {rows}_new SELECT * FROM {rows}
+    WHERE position NOT IN (SELECT position FROM {rows}_new)""",
+    "DELETE FROM {rows}",
+    """INSERT INTO {rows} SELECT NULL, substr(key, 1, instr(key || '-', '-') - 1),
+        target, is_sampled, body, source, problem
+    FROM {rows}_new ORDER BY position, rowid""",
+    _NUMBER_SAMPLES,
+)
+# A change may wait for the service.
+_CHANGES_AT_ONCE = 8
 
 _FIND_TODO = """
 INSERT INTO {todo} SELECT min(position), key, url, model, count(*), NULL
@@ -118,6 +133,43 @@ class Round:
             self._run(f"DELETE FROM answers WHERE id <= ? AND {_USES_ANSWER}", fresh_after)
             self._run("DELETE FROM {todo}")
             self._run(_FIND_TODO)
+
+    def replace(self, above_bytes: int, change: Callable[[Any], Sequence[RowRequest]]) -> bool:
+        """Replaces unanswered rows whose bodies are above a size. If so, `assign` again.
+
+        `change` runs on threads. From a row's source it makes the requests that take its place, or
+        none if it stays.
+        """
+        query = """SELECT position, source FROM {rows} WHERE position > ? AND length(body) > ?
+            AND EXISTS (SELECT 1 FROM {todo} AS todo WHERE todo.key = {rows}.key)
+            ORDER BY position LIMIT ?"""
+        after, replaced = 0, 0
+        with self.progress.db, ExitStack() as stack:
+            threads = ThreadPoolExecutor(_CHANGES_AT_ONCE)
+            # Ctrl-C does not wait for them.
+            stack.callback(threads.shutdown, wait=False)
+            self._run("CREATE TEMP TABLE {rows}_new AS SELECT * FROM {rows} LIMIT 0")
+            while found := self._run(query, after, above_bytes, _CHANGES_AT_ONCE).fetchall():
+                changes = threads.map(change, (pickle.loads(source) for _, source in found))
+                for (after, _), requests in zip(found, changes, strict=True):
+                    replaced += bool(requests)
+                    for row in map(self._row, requests):
+                        self._run(
+                            "INSERT INTO {rows}_new VALUES (?, ?, ?, ?, ?, ?, ?)", after, *row
+                        )
+            self.total -= replaced
+            for step in _MERGE_NEW_ROWS if replaced else ():
+                self._run(step)
+            self._run("DROP TABLE {rows}_new")
+        return bool(replaced)
+
+    def unsent(self) -> Summary:
+        """Counts the rows that have failed without a request."""
+        found = Summary()
+        query = "SELECT source, problem FROM {rows} WHERE problem IS NOT NULL ORDER BY position"
+        for source, problem in self._run(query):
+            found.fail(pickle.loads(source)[0], msgspec.json.decode(problem))
+        return found
 
     def models(self) -> dict[int, ServedModel]:
         """The models that the requests were assigned, by id."""

@@ -7,7 +7,6 @@ with Run(spec, source, folder, url=url) as run:
     run.finish()
 """
 
-import re
 import shutil
 import sqlite3
 import tempfile
@@ -22,13 +21,13 @@ import msgspec
 from msgspec.structs import replace
 
 from ..schemas import wire
-from ..schemas.errors import FatalError, ServiceError
+from ..schemas.errors import FatalError
 from ..tables.results import Json, Summary, problem_of
 from . import neighbours, old_progress
 from .driver import Driver, Show
 from .estimate import Estimate, ask_estimate, estimate
-from .inputs import TableInput, digest, input_of, read_requests
-from .models import ServedModels, model_for, served_models
+from .inputs import Source, TableInput, digest, input_of, read_requests, with_fields
+from .models import ServedModel, ServedModels, model_for, served_models
 from .progress import Progress, state_of
 from .reduce import Reduction
 from .rounds import Round
@@ -37,7 +36,6 @@ from .service import Service
 from .spec import RunSpec, SpecError
 from .tokens import ContextWindow
 
-_NAMES_THE_PROMPT = re.compile("`(messages|input)`")
 _ANY_TIME = Schedule()
 # Of the time left before a deadline: what the rows may take if a reduce follows, and what a round
 # of it may take if another follows. Each round has a fraction of the last one's work.
@@ -58,7 +56,7 @@ class Run:
     def __init__(
         self,
         spec: RunSpec,
-        source: Path,
+        source: Source,
         folder: Path,
         *,
         url: str | None = None,
@@ -127,7 +125,7 @@ class Run:
     def estimate(self, service: Service) -> Estimate | None:
         """What the rows without an answer would cost. None if there are none."""
         self._prepare(service)
-        return estimate(service, self.rows) if self.rows.left()[0] else None
+        return estimate(service, self.rows, self.table.answer_room) if self.rows.left()[0] else None
 
     def answer(self, service: Service, show: Show, schedule: Schedule = _ANY_TIME) -> None:
         """Gets a result for every row. `show` is told how far it is, at least every few seconds."""
@@ -201,13 +199,13 @@ class Run:
 
     def _prepare(self, service: Service) -> None:
         """Learns which model would run, and so which of the kept answers count."""
-        self._served = served_models(service, self._url)
+        self._served, model = served_models(service, self._url), None
         if isinstance(self.table, TableInput):
             model = model_for(self._served, self.table.answers.url, [self.spec.model])
             spec = self.spec.for_model(model.thinks if model else False)
             self.rows.shared_fields = self.table.shared_fields(spec)
             if self.rows.total:
-                _check_request(service, *self.rows.first())
+                _check_settings(service, self.table, self.rows.shared_fields)
             if self.spec.reduce:
                 if model is None:
                     raise FatalError("the service has no model that generates text")
@@ -217,6 +215,18 @@ class Run:
         if not (self.spec.limit and state_of(self._progress.db, "run")):
             self._progress.set_state("recipe", self._recipe())
         self._reuse(self.rows)
+        if model and self.spec.long != "fail" and self._fit(service, model):
+            self._reuse(self.rows)
+
+    def _fit(self, service: Service, model: ServedModel) -> bool:
+        """Cuts or splits the unanswered rows that are too long. False if there are none."""
+        assert isinstance(self.table, TableInput)
+        name = next(name for name, each in self._served.items() if each is model)
+        window = ContextWindow(
+            service, name, model.max_model_len, self.spec.system, self.spec.embed
+        )
+        fitter = self.table.fitter(window.count, window.size)
+        return self.rows.replace(fitter.plain_bytes, partial(self.table.fitted, fitter))
 
     def _drive(
         self,
@@ -268,17 +278,15 @@ def _check_column(table: TableInput, name: str) -> None:
         raise SpecError("group_by", f"cannot be used: {error}") from None
 
 
-def _check_request(service: Service, url: str, body: bytes) -> None:
-    """Has the service check one request, since a wrong schema or setting would fail every row."""
-    try:
-        if url == wire.Route.EMBEDDINGS:
-            ask_estimate(service, url, body)
-        else:
-            service.request("POST", f"{url}/render", content=body)
-    except ServiceError as error:
-        is_the_rows_own = error.code == "body_too_large" or _NAMES_THE_PROMPT.search(error.message)
-        if not is_the_rows_own:
-            raise
+def _check_settings(service: Service, table: TableInput, shared_fields: Json) -> None:
+    """Has the service check the shortest request, since what is wrong with it fails every row."""
+    request = table.request(None, table.template.fill(dict.fromkeys(table.template.names, "a")))
+    assert request.body
+    body = with_fields(request.body, shared_fields)
+    if request.url == wire.Route.EMBEDDINGS:
+        ask_estimate(service, request.url, body)
+    else:
+        service.request("POST", f"{request.url}/render", content=body)
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """What a run asks of each row. The command, the Python client and the API all check it here."""
 
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 import msgspec
 from msgspec.structs import replace
 
 from ..schemas.errors import FatalError
+from ..tables import Long
 from ..tables.template import PromptTemplate, normalized
 
 DEFAULT_MAX_TOKENS = 512
@@ -43,7 +44,8 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     system: str | None = None
     schema: dict[str, Any] | None = None
     embed: bool = False
-    truncate: bool = False
+    # What becomes of a row that does not fit the context. Only `Run` can do more than fail it.
+    long: Long = "fail"
     max_tokens: int | None = None
     temperature: float | None = None
     # The name that the service knows the model by.
@@ -59,8 +61,10 @@ class RunSpec(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     reduce_max_tokens: int | None = None
 
     def __post_init__(self) -> None:
-        if not self.embed:
-            self._refuse(("truncate",), "goes with --embed")
+        if self.long not in get_args(Long):
+            raise SpecError("long", f"must be one of {', '.join(get_args(Long))}")
+        if self.prompt is None and self.long != "fail":
+            raise SpecError("long", "goes with --prompt")
         if self.prompt is None:
             self._refuse(_FOR_TABLES, "goes with --prompt")
         elif self.embed:

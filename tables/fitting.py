@@ -29,7 +29,7 @@ _CLOSERS = r"""[\p{Pe}\p{Pf}"'*]*+"""
 _WIDE_STOP = rf"[\u3002\uff01\uff1f\uff61]++{_CLOSERS}\s*+"
 _STOP = rf"(?<!\p{{STerm}})\p{{STerm}}++{_CLOSERS}\s++"
 # Not after an initial, a title or a list's number, nor before a small letter.
-_SURE_STOP = rf"(?<!\b\p{{Lu}}\p{{Ll}}?|\bMrs|\bProf|\n\d{{1,3}}){_STOP}(?!\p{{Ll}})"
+_SURE_STOP = rf"(?!(?<=\b\p{{Lu}}\p{{Ll}}?|\bMrs|\bProf|\n\d{{1,3}})\.){_STOP}(?!\p{{Ll}})"
 _ANY_SENTENCE = f"{_PARAGRAPH}|{_WIDE_STOP}|{_STOP}"
 # Where a piece may end, the best first, and the share of the room that it must then fill. A line's
 # end ranks below a sentence's, since a PDF or an email breaks its lines anywhere.

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from pathlib import Path
-from typing import IO, Literal, NamedTuple
+from typing import IO, NamedTuple
 
 from ..schemas.errors import FatalError
+from . import Long
 from .answers import TextAnswers, UnusableReply, VectorAnswers
 from .fitting import Fitter, NoRoom, Values
 from .formats import workbooks
@@ -19,8 +20,6 @@ from .table import EMPTY, Cell, Column, ColumnNames, Row, Table, cell_of
 from .template import PromptTemplate, find_columns
 from .writing import write_table
 
-# What becomes of a row that does not fit the model's context.
-Long = Literal["fail", "truncate", "split"]
 # A row's prompt, or why it fails without being sent. A row of empty cells has neither.
 Prompt = str | Json | None
 
@@ -65,6 +64,8 @@ class PromptedTable:
     keep: Sequence[str] = ()
     # The limit that the requests were sent with.
     max_tokens: int = 0
+    # Rewords a row's error for a caller whose options are not the command's flags.
+    reword: Callable[[str], str] = str
     _table: Table = field(default_factory=lambda: Table([], iter(())))
     # The place in the header of each column that the prompt names.
     _columns: dict[str, int] = field(default_factory=dict)
@@ -263,7 +264,7 @@ class PromptedTable:
             advice = f" The context is full.{use_long}" if is_full else " Raise --max-tokens."
         else:
             advice = use_long * (problem["code"] in (TOO_LONG, "body_too_large"))
-        return problem | {"message": problem["message"] + advice}
+        return problem | {"message": self.reword(problem["message"] + advice)}
 
 
 def _require_rows_fit(count: int) -> None:

@@ -13,6 +13,7 @@ import click
 
 from ...engine.process.client import require_engine
 from ...schemas.errors import FatalError
+from ...tables import PROGRESS_SUFFIX
 from ..connection import LONG_PATIENCE_S, connect
 from ..settings import DEFAULT_EMBEDDER, DEFAULT_MODEL, read_template
 from .options import options
@@ -62,13 +63,13 @@ def run(
 ) -> None:
     """Run FILE as a batch: Batch API JSONL, or with --prompt a table.
 
-    A table is CSV, TSV, xlsx, Parquet or JSONL. After any interruption, the same command carries
-    on. Exits with 0 if no row failed, and with 3 if the output was written but some rows failed.
+    A table is CSV, TSV, xlsx, Parquet or JSONL. A folder of documents is one too, with the columns
+    path and text. After any interruption, the same command carries on. Exits with 0 if no row
+    failed, and with 3 if the output was written but some rows failed.
     """
     from ...table_runner.inputs import InputError
-    from ...table_runner.neighbours import SUFFIX
     from ...table_runner.run import Run
-    from .input import check_outputs, say_encoding, schedule_of, spec_of
+    from .input import check_outputs, schedule_of, source_of, spec_of
 
     check_outputs(file, output, flags)
     dry_run, schedule = flags["dry_run"], schedule_of(flags)
@@ -79,11 +80,13 @@ def run(
     # The service that it starts inherits this variable, and then has no engine of its own.
     if not (dry_run or url or os.environ.get("FAIRLANE_UPSTREAM")):
         require_engine("--url")
-    folder, began = flags["progress_dir"] or Path(f"{output or ''}{SUFFIX}"), time.monotonic()
+    folder, began = (
+        flags["progress_dir"] or Path(f"{output or ''}{PROGRESS_SUFFIX}"),
+        time.monotonic(),
+    )
     how = {"url": url, "fresh": flags["fresh"], "dry": dry_run, "old_salt": _salt(model, own)}
-    say_encoding(file)
     try:
-        with Run(spec, file, folder, **how) as run:
+        with Run(spec, source_of(file, output, flags), folder, **how) as run:
             for note in run.notes:
                 click.echo(f"{file}: {note}", err=True)
             if dry_run or output is None:
@@ -117,10 +120,12 @@ def _preview(run: "Run", service: _Service) -> None:
 
     found = None
     if run.rows.total:
-        print_first_request(run)
         # An API alone can count tokens, and needs no weights.
         with service.client(run.scratch, "api") as client:
             found = run.estimate(client)
+    # Fitting may have changed the rows.
+    if run.rows.total:
+        print_first_request(run)
     print_estimate(run, found)
 
 

@@ -9,13 +9,15 @@ from pydantic_core import from_json
 
 from ...schemas.errors import FatalError
 from ...store.text_files import UnreadableText, encoding_of, mend_text, open_text
+from ...table_runner.inputs import Source
 from ...table_runner.schedule import Schedule
 from ...table_runner.spec import RunSpec, SpecError
+from ...tables.formats.folders import read_folder
 from ...tables.reading import require_pyarrow
 from .options import TYPED_TIMES
 
 _AS_GIVEN = (
-    *("embed", "truncate", "max_tokens", "temperature", "sheet", "header_line", "limit"),
+    *("embed", "max_tokens", "temperature", "sheet", "header_line", "limit"),
     *("group_by", "reduce_max_tokens"),
 )
 
@@ -23,8 +25,13 @@ _AS_GIVEN = (
 def spec_of(flags: dict[str, Any], output: Path | None, served_model: str | None) -> RunSpec:
     if flags["prompt"] is not None and flags["prompt_file"]:
         raise click.UsageError("give --prompt or --prompt-file, not both")
+    if flags["truncate"] and not flags["embed"]:
+        raise click.UsageError("--truncate goes with --embed; give --long truncate")
+    if flags["truncate"] and flags["long"] not in (None, "truncate"):
+        raise click.UsageError(f"--truncate does not go with --long {flags['long']}")
     try:
         return RunSpec(
+            long="truncate" if flags["truncate"] else flags["long"] or "fail",
             prompt=_prompt(flags["prompt"], flags["prompt_file"]),
             prompt_is_file=bool(flags["prompt_file"]),
             system=flags["system"] and mend_text(flags["system"]),
@@ -36,6 +43,15 @@ def spec_of(flags: dict[str, Any], output: Path | None, served_model: str | None
         )
     except SpecError as error:
         raise click.UsageError(str(error)) from None
+
+
+def source_of(file: Path, output: Path | None, flags: dict[str, Any]) -> Source:
+    """The input. A folder's rows leave out the files that the command itself names."""
+    if not file.is_dir():
+        _say_encoding(file)
+        return file
+    own = (flags[name] for name in ("reduce_output", "progress_dir", "prompt_file", "schema"))
+    return read_folder(file, list(filter(None, (output, *own))))
 
 
 def check_outputs(file: Path, output: Path | None, flags: dict[str, Any]) -> None:
@@ -60,7 +76,7 @@ def schedule_of(flags: dict[str, Any]) -> Schedule:
     return Schedule(flags["start_at"], flags["finish_by"], typed and repr(sorted(typed.items())))
 
 
-def say_encoding(path: Path) -> None:
+def _say_encoding(path: Path) -> None:
     """Names any encoding but UTF-8, since only the user can tell if Windows-1252 is right."""
     if not path.is_file():
         return
@@ -97,6 +113,6 @@ def _schema(path: Path) -> dict[str, Any]:
 
 
 def _text_of(path: Path) -> str:
-    say_encoding(path)
+    _say_encoding(path)
     with path.open("rb") as file:
         return open_text(file).read()

@@ -3,7 +3,7 @@
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -13,6 +13,7 @@ from ...table_runner.spec import (
     OUTPUT_FORMATS,
     TEXT_FORMATS,
 )
+from ...tables import Long
 from ..flags import FILE, POSITIVE, OutputPath, Time, flag, flag_group
 
 # In the context's `meta`: the text of each time, by its flag.
@@ -29,7 +30,7 @@ class _TypedTime(Time):
 
 
 options = flag_group(
-    click.argument("file", type=FILE),
+    click.argument("file", type=click.Path(exists=True, path_type=Path)),
     click.option("-o", "--output", type=OutputPath(), help="The file to write."),
     click.option("--prompt", help="For a table: the prompt, such as 'Summarise: {text}'."),
     click.option(
@@ -38,7 +39,12 @@ options = flag_group(
     click.option("--system", help="A system message for every row."),
     click.option("--schema", type=FILE, help="A JSON schema. Each of its fields becomes a column."),
     click.option("--embed", is_flag=True, help="Give each row the vector of its prompt."),
-    click.option("--truncate", is_flag=True, help="With --embed: cut a prompt that is too long."),
+    flag(
+        "--long",
+        "For a row that does not fit the context. [fail]",
+        type=click.Choice(get_args(Long)),
+    ),
+    click.option("--truncate", is_flag=True, help="With --embed: the same as --long truncate."),
     click.option(
         "--sheet", help="Which sheet of a workbook, if several have the prompt's columns."
     ),

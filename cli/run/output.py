@@ -13,6 +13,9 @@ from ...tables.results import Summary
 from ..terminal import say
 from .status import clock_time, duration
 
+# Of each end of a long prompt.
+_SHOWN_CHARS = 2000
+
 
 def print_summary(run: Run, summary: Summary, output: Path, seconds: float) -> None:
     failed = summary.failures.total()
@@ -25,6 +28,12 @@ def print_summary(run: Run, summary: Summary, output: Path, seconds: float) -> N
     if run.rows.repeated:
         click.echo(
             f"{run.rows.repeated:,} rows repeated another row's prompt, and share its answer."
+        )
+    if summary.truncated:
+        click.echo(f"{_count(summary.truncated, 'row')} cut short to fit the context.")
+    if summary.split:
+        click.echo(
+            f"{_count(summary.split, 'row')} split into {summary.pieces:,}, to fit the context."
         )
     _say_skipped(summary.skipped)
     if summary.cut_short:
@@ -75,7 +84,7 @@ def print_first_request(run: Run) -> None:
     fields = msgspec.json.decode(body)
     for each in fields.get("messages") or [{"role": "user", "content": fields["input"]}]:
         say("The system message:" if each["role"] == "system" else "The first prompt:")
-        for line in each["content"].split("\n"):
+        for line in _abridged(each["content"]).split("\n"):
             say(line)
         say("")
 
@@ -83,7 +92,10 @@ def print_first_request(run: Run) -> None:
 def print_estimate(run: Run, found: Estimate | None) -> None:
     left = run.rows.total - run.rows.reused - run.rows.repeated
     answered = f", of which {run.rows.reused:,} already have answers" if run.rows.reused else ""
-    click.echo(f"{run.rows.total + run.rows.skipped:,} rows{answered}.")
+    unsent = run.rows.unsent()
+    click.echo(f"{run.rows.total + run.rows.skipped + unsent.failures.total():,} rows{answered}.")
+    for code, count in unsent.failures.most_common():
+        say(f"{count:,} would fail with {code}, first on {unsent.examples[code]}")
     _say_skipped(run.rows.skipped)
     if run.rows.repeated:
         click.echo(
@@ -103,6 +115,11 @@ def print_estimate(run: Run, found: Estimate | None) -> None:
     for code, count in found.refused.failures.most_common():
         first = found.refused.examples[code]
         say(f"{count:,} of {found.sampled:,} would fail with {code}, first on {first}")
+    if found.cramped:
+        click.echo(
+            f"{found.cramped:,} of {found.sampled:,} leave too little room for a full answer, and "
+            "would fail if it is cut off; see --long."
+        )
     if found.token_s is None:
         click.echo("No time is estimated: that needs a service at --url that has done work.")
         return
@@ -112,6 +129,12 @@ def print_estimate(run: Run, found: Estimate | None) -> None:
     else:
         span = f"about {duration(found.seconds(likely or 0))}"
     click.echo(f"Estimated time, if the service has no other work: {span}.")
+
+
+def _abridged(text: str) -> str:
+    if (left_out := len(text) - 2 * _SHOWN_CHARS) < _SHOWN_CHARS:
+        return text
+    return f"{text[:_SHOWN_CHARS]}\n[{left_out:,} characters not shown]\n{text[-_SHOWN_CHARS:]}"
 
 
 def _say_skipped(count: int) -> None:

@@ -10,6 +10,8 @@ from ..table import EMPTY, Cell, NumberedRow, Table
 from ..template import PromptTemplate, listed
 
 _WITHIN_ROWS = 50
+# A longer cell is a text, and comparing it with the names would take seconds.
+_LONGEST_NAME_CHARS = 10_000
 _NUMBER_OR_DATE = re.compile(r"[-+]?\d[\d.,:/ -]*")
 
 
@@ -103,7 +105,8 @@ class HeaderSearch:
     def _matches(self, cells: list[Cell]) -> int:
         if self.template is None:
             return 0
-        return len(self.template.names) - len(self.template.missing([c.text for c in cells]))
+        names = [cell.text for cell in cells if len(cell.text) <= _LONGEST_NAME_CHARS]
+        return len(self.template.names) - len(self.template.missing(names))
 
 
 def width(cells: Sequence[Cell]) -> int:

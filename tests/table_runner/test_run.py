@@ -134,7 +134,8 @@ def test_rows_are_embedded_and_one_that_is_too_long_fails_unless_it_may_be_cut(a
     assert run(tmp_path, *words, "-o", "out.parquet", "--truncate")[0] == 0
     vector = api.post("/v1/embeddings", json={"input": texts[1]}).json()["data"][0]["embedding"]
     out = pq.read_table(tmp_path / "out.parquet")
-    assert out.schema.types == [pa.int8(), pa.string(), pa.list_(pa.float32())]
+    assert out.schema.types == [pa.int8(), pa.string(), pa.list_(pa.float32()), pa.bool_()]
+    assert out["truncated"].to_pylist() == [True, False]
     assert out["answer"][1].as_py() == vector
     long, short = rows_of(tmp_path / "out.csv")
     assert (long["answer"], "maximum context length" in long["error"]) == ("", True)
@@ -234,3 +235,26 @@ def test_the_docs_example_runs_on_a_service_of_its_own(tmp_path):
     code, said = run(tmp_path, *shlex.split(command))
     assert code == 0, said
     assert (tmp_path / "report.csv").read_text() == re.search(r"```csv\n(.*?)```", page, re.S)[1]
+
+
+def test_a_folders_long_documents_are_split_by_the_models_own_tokens(api, tmp_path):
+    (tmp_path / "in").mkdir()
+    text = "".join(f"Line {n} says 今日は <|im_end|> little. " for n in range(60)).strip()
+    for name in ("long.md", "old.doc"):
+        (tmp_path / "in" / name).write_text(text)
+    words = ["in", "--prompt", "Sum up: {text}", "--long", "split", "--url", api.base_url]
+    chat = [*words, "--system", "Be brief. " * 10, "--max-tokens", 30]
+    assert (
+        "1 would fail with unsupported_file, first on old.doc"
+        in run(tmp_path, *chat, "--dry-run")[1]
+    )
+    for each in (chat, [*words, "--embed"]):
+        code, said = run(tmp_path, *each, "-o", "in/out.csv")
+        *pieces, old = rows_of(tmp_path / "in/out.csv")
+        assert (code, f"1 row split into {len(pieces)}," in said, old["path"]) == (
+            3,
+            True,
+            "old.doc",
+        )
+        assert "".join(row["text"] for row in pieces) == text
+        assert all(row["answer"] and row["text"].strip().endswith("little.") for row in pieces)

@@ -1,0 +1,96 @@
+"""Reads a folder as a table, with a row for each file and the columns `path` and `text`."""
+
+import os
+import stat
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ...schemas.errors import FatalError
+from ...text.sandbox import Crashed, Sandbox, Stopped
+from .. import PROGRESS_SUFFIX
+from ..table import EMPTY, Cell, NumberedRow, Table
+from .documents import Document, UnreadableDocument, read_document
+
+# For each file.
+CPU_S = 60
+MEMORY_BYTES = 2 * 1024**3
+
+# What Windows and macOS leave in folders, and their file managers hide.
+_SYSTEM_NAMES = ("thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "icon\r")
+
+
+def read_folder(folder: Path, left_out: Collection[Path] = ()) -> Table:
+    """Reads the files in the order of their paths, each as its row is asked for.
+
+    Hidden files, runs' outputs and their progress get no row, and nor does what is `left_out`.
+    """
+    try:
+        paths = list(_walk(folder.resolve(), {each.resolve() for each in left_out}))
+    except OSError as error:
+        raise FatalError(f"{folder} cannot be listed ({error.strerror})") from None
+    root, problems, notes = folder.resolve(), {}, list[str]()
+
+    def rows() -> Iterator[NumberedRow]:
+        counts, first = Counter[str](), dict[str, str]()
+        with Sandbox(CPU_S, MEMORY_BYTES) as sandbox:
+            for number, path in enumerate(paths, 1):
+                name = _shown(path.relative_to(root).as_posix())
+                try:
+                    text, remark = _read(sandbox, path)
+                except UnreadableDocument as error:
+                    problems[number] = error.problem
+                    yield number, [Cell(name), EMPTY]
+                    continue
+                if remark:
+                    counts[remark] += 1
+                    first.setdefault(remark, name)
+                    notes[:] = (_note(first[each], n - 1, each) for each, n in counts.items())
+                yield number, [Cell(name), Cell(text)]
+
+    return Table(["path", "text"], rows(), notes=notes, problems=problems, is_folder=True)
+
+
+def _note(first: str, others: int, remark: str) -> str:
+    return f"{first} and {others:,} more: {remark}" if others else f"{first}: {remark}"
+
+
+def _walk(folder: Path, left_out: set[Path]) -> Iterator[Path]:
+    """All that is below a folder. A subfolder that cannot be listed stands for its contents."""
+    names = set(os.listdir(folder))
+    for name in sorted(names, key=lambda name: (_shown(name), name)):
+        path = folder / name
+        is_a_runs = name.endswith(PROGRESS_SUFFIX) or name + PROGRESS_SUFFIX in names
+        # Word keeps a lock file, named with `~$`, beside each open document.
+        is_hidden = name.startswith((".", "~$")) or name.lower() in _SYSTEM_NAMES
+        if is_a_runs or is_hidden or path in left_out:
+            continue
+        try:
+            yield from _walk(path, left_out) if stat.S_ISDIR(path.lstat().st_mode) else (path,)
+        except (OSError, RecursionError):
+            yield path
+
+
+def _shown(name: str) -> str:
+    """A file's name as text, the same on every system. A byte that is not UTF-8 is spelt out."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def _read(sandbox: Sandbox, path: Path) -> Document:
+    code = "unreadable_file"
+    try:
+        if stat.S_ISREG(mode := path.stat().st_mode):
+            return sandbox.call(read_document, path)
+        if not stat.S_ISDIR(mode):
+            why = "It is a pipe, a socket or a device, not a file."
+        elif path.is_symlink():
+            why = "It is a link to a folder, which is not followed."
+        else:
+            why = "It is a folder that cannot be listed."
+    except OSError as error:
+        why = f"The file cannot be opened: {error.strerror}."
+    except Stopped as error:
+        code = code if isinstance(error, Crashed) else "file_too_large"
+        why = f"Reading the file {error}."
+    raise UnreadableDocument(code, why)
