@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from datetime import datetime
+from os import PathLike
 from time import sleep
-from typing import IO, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import httpx2
 
+from ..tables import Long
 from . import _calls as calls
+from ._blocking import Caller
 from ._errors import FairlaneError
-from ._types import JobInfo, Json, Lane, Status
+from ._types import JobInfo, Json, Lane, Rows, Status, When
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
 
 
 class Client:
@@ -81,6 +87,50 @@ class Client:
             page = self.request("GET", "/v1/jobs", query | {"after": page["last_id"]})
             for each in page["data"]:
                 yield Job(self, each["id"])
+
+    def map(
+        self,
+        rows: Rows,
+        prompt: str,
+        *,
+        system: str | None = None,
+        schema: "Json | type[BaseModel] | None" = None,
+        model: str | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        embed: bool = False,
+        long: Long = "fail",
+        start_at: When | None = None,
+        finish_by: When | None = None,
+        fresh: bool = False,
+        progress_dir: str | PathLike[str] | None = None,
+        keep_answers: bool = True,
+        progress_bar: bool | None = None,
+    ) -> Rows:
+        """Runs a prompt on each row as a batch, and returns the rows with the answers added.
+
+        `rows` is a list of dicts, or a frame of pandas or Polars. `{column}` in the prompt stands
+        for a row's cell. A row that fails has its reason in the column `error`.
+
+        After an interrupt, the same call collects the same batch. Answers are kept for reuse in
+        `progress_dir`, or else for a week in ~/.cache/fairlane/map, unless `keep_answers` is false.
+        """
+        from ._map import MapCall
+
+        asked = {"prompt": prompt, "system": system, "schema": schema, "embed": embed, "long": long}
+        call = MapCall(
+            url=str(self._http.base_url),
+            authorization=self._http.headers.get("Authorization", ""),
+            rows=rows,
+            asked=asked | {"model": model, "max_tokens": max_tokens, "temperature": temperature},
+            start_at=start_at,
+            finish_by=finish_by,
+            fresh=fresh,
+            progress_dir=progress_dir,
+            keep_answers=keep_answers,
+            progress_bar=progress_bar,
+        )
+        return Caller(self.request).call(call.run)
 
     def request(
         self,

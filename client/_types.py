@@ -1,9 +1,14 @@
-"""What the service says of a job."""
+"""What the service says of a job, and the types of the clients' arguments."""
 
-from typing import Any, Literal, TypedDict
+from datetime import datetime
+from typing import Any, Literal, TypedDict, TypeVar
 
 Json = dict[str, Any]
 Lane = Literal["interactive", "standard", "batch"]
+# Also Unix seconds, ISO 8601, or "08:00" for the next such time.
+When = datetime | float | str
+# A list of dicts, or a frame of pandas or Polars.
+Rows = TypeVar("Rows")
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
 
 
