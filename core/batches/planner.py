@@ -253,7 +253,7 @@ class Planner:
         elif job.choices[0].finish_reason == "stop" or tokens > self._output_tokens:
             self._output_tokens += _LATEST * (tokens - self._output_tokens)
         if tokens and job.started_at and job.finished_at:
-            token_s = (job.finished_at - job.started_at) / max(job.positions)
+            token_s = (job.finished_at - job.started_at) / max(1, *job.positions)
             mean = self._token_s.get(spec.lane, token_s)
             self._token_s[spec.lane] = mean + _LATEST * (token_s - mean)
 
