@@ -23,7 +23,7 @@ IdempotencyKey = Annotated[
 
 class Bodies:
     def __init__(self, max_bytes: int, threads: RequestThreads) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._threads = threads
 
     async def read(self, request: Request) -> bytes:
@@ -47,8 +47,8 @@ class Bodies:
             pieces.clear()
 
     def require_size(self, size: int) -> None:
-        if size > self._max_bytes:
-            message = f"The body is larger than the limit of {self._max_bytes} bytes."
+        if size > self.max_bytes:
+            message = f"The body is larger than the limit of {self.max_bytes} bytes."
             raise Refusal(413, "body_too_large", message)
 
     async def parse(self, tenant: str, data: bytes, kind: type[_Model]) -> _Model:

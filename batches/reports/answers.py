@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from ...api.store_errors import in_store, store_refusal
 from ...schemas.batches import BatchState
@@ -12,6 +13,7 @@ from ...schemas.bodies.reports import AnsweredRows, RowSummary
 from ...schemas.errors import Refusal
 from ...store.batch_archive import FoundBatch
 from ...store.uploads import Uploads
+from ...table_runner.spec import RunSpec
 from ..files import published_file_id
 from ..registry import Batches
 from ..routes import results_so_far
@@ -23,7 +25,7 @@ from .workspaces import WRITING, Workspace, Workspaces
 _KINDS = ("output", "errors")
 _NOT_YET = {"code": "not_run", "message": "This row has not run yet."}
 _DELETED = {"code": "file_not_found", "message": "The file that held this row's result is deleted."}
-# A count that has failed for good is not tried again for this long.
+# A count that is not stored, or has failed for good, is not made again for this long.
 _REMEMBER_S = 600
 
 
@@ -38,6 +40,11 @@ class LocalReport(NamedTuple):
     # The answers were in a file that has been deleted.
     lacks_output: bool
 
+    @property
+    def parts(self) -> tuple[RunSpec, Path, tasks.Results]:
+        """What a task needs in order to write the table."""
+        return self.recipe.spec, self.table.path, self.results
+
 
 @dataclass(frozen=True)
 class Answers:
@@ -47,12 +54,16 @@ class Answers:
     workspaces: Workspaces
     # By the report's id.
     _counting: dict[str, asyncio.Task[RowSummary | Refusal]] = field(default_factory=dict)
+    # By tenant. One count at a time leaves its other workspaces to its requests.
+    _count_locks: WeakValueDictionary[str, asyncio.Lock] = field(
+        default_factory=WeakValueDictionary
+    )
 
     async def fetch(self, found: FoundBatch, workspace: Workspace) -> LocalReport:
         spec, path = found.batch.spec, workspace.folder / "results.jsonl"
         if not await self.stored.input_file(found.batch):
             raise deleted()
-        recipe = await self.stored.recipe(found.batch)
+        recipe = await self.stored.recipe(spec.namespace, spec.input_file_id)
         table = await self.stored.fetch_table(spec.namespace, spec.input_file_id, workspace.folder)
         if not found.batch.ended:
             try:
@@ -77,15 +88,13 @@ class Answers:
         if report.lacks_output:
             message = "The file that held this report's answers has been deleted."
             raise Refusal(404, "file_not_found", message, param="output_file_id")
-        given = (report.recipe.spec, report.table.path, report.results)
-        await workspace.call(WRITING, tasks.write, *given, output)
+        await workspace.call(WRITING, tasks.write, *report.parts, output)
         return report
 
     async def first_rows(self, found: FoundBatch, count: int) -> AnsweredRows:
         async with self.workspaces.open(found.batch.spec.tenant) as workspace:
             report = await self.fetch(found, workspace)
-            given = (report.recipe.spec, report.table.path, report.results)
-            return await workspace.call(WRITING, tasks.first_rows, *given, count)
+            return await workspace.call(WRITING, tasks.first_rows, *report.parts, count)
 
     def count(self, found: FoundBatch) -> asyncio.Task[RowSummary | Refusal]:
         """Starts to make and store the summary of a report that has ended, unless it has begun.
@@ -98,17 +107,18 @@ class Answers:
         return self._counting[id]
 
     async def _count(self, found: FoundBatch) -> RowSummary | Refusal:
-        remember_s = 0
+        tenant, summary, remember_s = found.batch.spec.tenant, None, 0
         try:
-            async with self.workspaces.open(found.batch.spec.tenant) as workspace:
+            lock = self._count_locks.setdefault(tenant, asyncio.Lock())
+            async with lock, self.workspaces.open(tenant) as workspace:
                 report = await self.fetch(found, workspace)
-                given = (report.recipe.spec, report.table.path, report.results)
-                summary = await workspace.call(WRITING, tasks.summarise, *given)
+                summary = await workspace.call(WRITING, tasks.summarise, *report.parts)
             await self.stored.keep_summary(found.batch, summary)
             return summary
         except Refusal as refusal:
-            remember_s = _REMEMBER_S if refusal.retry_after_s is None else 0
-            return refusal
+            # A store that is full must not keep a report from ending.
+            remember_s = _REMEMBER_S if summary or refusal.retry_after_s is None else 0
+            return summary or refusal
         finally:
             asyncio.get_running_loop().call_later(remember_s, self._counting.pop, found.batch.id)
 

@@ -53,7 +53,7 @@ class ReportRegistry:
             draft = await self.trials.draft(caller, request, workspace, sample_size=1)
             if not draft.prepared.sample:
                 raise invalid("prompt", "The prompt's columns are empty in every row.")
-            await self.trials.render(caller, draft.prepared.sample[0].body)
+            await self.trials.render(caller, draft.prepared.sample[0])
             parts = (draft.recipe, draft.table, draft.requests)
             return await self._create(caller, *parts, request, once)
 
@@ -106,7 +106,10 @@ class ReportRegistry:
         public = await self._listed(found, _SUMMARY_WAIT_S)
         if public is None:
             raise deleted()
-        return public | {"settings": (await self.stored.recipe(found.batch)).settings}
+        recipe = await self.stored.recipe(
+            found.batch.spec.namespace, found.batch.spec.input_file_id
+        )
+        return public | {"settings": recipe.settings}
 
     async def page(
         self, caller: Caller, after: str | None, limit: int, wanted: BatchFilter
@@ -153,10 +156,11 @@ class ReportRegistry:
         if summary is None:
             counting = self.answers.count(found)
             await asyncio.wait([counting], timeout=wait_s)
-            if not counting.done():
-                return self.brief(found) | kept | {"status": Phase.FINALIZING}
-            if isinstance(summary := counting.result(), Refusal):
+            summary = counting.result() if counting.done() else None
+            if isinstance(summary, Refusal) and summary.status != 429:
                 raise summary.with_traceback(None)
+            if not isinstance(summary, RowSummary):
+                return self.brief(found) | kept | {"status": Phase.FINALIZING}
         return self.brief(found, summary) | kept
 
     async def _once(

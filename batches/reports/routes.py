@@ -187,7 +187,9 @@ async def _preview(
         table = await reports.stored.fetch_table(caller.namespace, id, workspace.folder)
         sheets = await workspace.call(READING, tasks.list_sheets, table.path)
         try:
-            return await workspace.call(READING, tasks.preview, *table, sheets, sheet, header_line)
+            return await workspace.call(
+                READING, tasks.preview, table.path, table.filename, sheets, sheet, header_line
+            )
         except Refusal as refusal:
             raise (
                 _SheetRefusal(refusal, sheets) if sheets and refusal.status < 500 else refusal

@@ -45,6 +45,8 @@ class Recipe(msgspec.Struct, frozen=True):
     model: ServedModel
     # As the client gave them.
     settings: Json
+    # A copy that was cut short might still be read, as a shorter table.
+    table_bytes: int
 
 
 class LocalTable(NamedTuple):
@@ -53,6 +55,7 @@ class LocalTable(NamedTuple):
     path: Path
     # As its user named it.
     filename: str
+    size: int
 
 
 def deleted() -> Refusal:
@@ -68,16 +71,23 @@ class ReportFiles:
         upload = await find_file(self.files, namespace, id, "file_id")
         if upload.purpose == _PURPOSE:
             name = Uploads.attachment(namespace, id, _Attachment.TABLE)
+            filename = upload.filename.removesuffix(_INPUT_SUFFIX)
+            size = (await self.recipe(namespace, id)).table_bytes
         elif upload.purpose == "table":
-            name = Uploads.content(namespace, id)
+            name, filename, size = Uploads.content(namespace, id), upload.filename, upload.bytes
         else:
             raise invalid("file_id", "`file_id` must name a file with the purpose `table`.")
-        filename = upload.filename.removesuffix(_INPUT_SUFFIX * (upload.purpose == _PURPOSE))
         # Nothing else of a user's name reaches a path.
         suffix = PurePosixPath(filename).suffix.lower()
         path = folder / f"table{suffix if re.fullmatch(r'[.a-z0-9]{2,10}', suffix) else ''}"
-        await _in_store(lambda: self.files.download(name, path))
-        return LocalTable(path, filename)
+
+        def copy() -> None:
+            if self.files.size(name) != size:
+                raise Damaged(name)
+            self.files.download(name, path)
+
+        await _in_store(copy)
+        return LocalTable(path, filename, size)
 
     async def save(
         self, caller: Caller, table: LocalTable, recipe: Recipe, requests: Path, kept: Path | None
@@ -107,14 +117,16 @@ class ReportFiles:
         spec = batch.spec
         return await in_store(lambda: Uploads(self.files).get(spec.namespace, spec.input_file_id))
 
-    async def recipe(self, batch: BatchState) -> Recipe:
+    async def recipe(self, namespace: str, id: str) -> Recipe:
+        """That of the report whose input file has this id."""
+
         def read() -> Recipe:
             try:
                 return msgspec.json.decode(self.files.read(name), type=Recipe)
             except msgspec.DecodeError:
                 raise Damaged(name) from None
 
-        name = _name(batch, _Attachment.RECIPE)
+        name = Uploads.attachment(namespace, id, _Attachment.RECIPE)
         return await _in_store(read)
 
     async def fetch_requests(self, batch: BatchState, path: Path) -> None:
@@ -164,7 +176,7 @@ async def _in_store(work: Callable[[], _Result]) -> _Result:
         try:
             return work()
         except FileNotFoundError:
-            message = "A file that this needs was deleted, or the file store has lost it."
+            message = "A file that this needs was deleted, or is lost or damaged."
             raise Refusal(404, "file_not_found", message) from None
 
     return await in_store(attempt)

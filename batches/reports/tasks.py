@@ -41,11 +41,17 @@ class Results(NamedTuple):
     missing: Json
 
 
+class Sampling(NamedTuple):
+    requests: int
+    max_body_bytes: int
+
+
 class SampledRequest(NamedTuple):
     custom_id: str
     # Of its first row, in the table.
     line: int
-    body: bytes
+    # None if it is above the limit on a request's size.
+    body: bytes | None
 
 
 class Prepared(NamedTuple):
@@ -105,7 +111,7 @@ def preview(
 
 
 def prepare(
-    spec: RunSpec, table: Path, requests: Path, sample_size: int, limit: int | None
+    spec: RunSpec, table: Path, requests: Path, sampling: Sampling, limit: int | None
 ) -> Prepared:
     """Writes a batch's input, and picks some of its requests, the same ones each time."""
     from ...table_runner.offline import write_requests
@@ -115,7 +121,7 @@ def prepare(
     if found.rows > MAX_ROWS:
         raise TooLarge(_TOO_MANY_ROWS)
     with requests.open("rb") as file:
-        picked = _sample(file, sample_size)
+        picked = _sample(file, sampling)
         sample = [SampledRequest(id, found.lines[id], body) for id, body in picked]
     sample.sort(key=lambda each: each.line)
     return Prepared(found.rows, found.skipped, len(found.lines), sample)
@@ -203,14 +209,15 @@ def _public(summary: Summary) -> RowSummary:
     )
 
 
-def _sample(file: IO[bytes], size: int) -> Iterator[tuple[str, bytes]]:
+def _sample(file: IO[bytes], sampling: Sampling) -> Iterator[tuple[str, bytes | None]]:
     ends = [file.tell() for _ in iter(file.readline, b"")]
     starts, taken = [0, *ends][:-1], 0
-    for start in random.Random(0).sample(starts, min(size, len(starts))):
+    for start in random.Random(0).sample(starts, min(sampling.requests, len(starts))):
         file.seek(start)
         line = msgspec.json.decode(file.readline(), type=_Line)
-        yield line.custom_id, bytes(line.body)
-        if (taken := taken + len(line.body)) > _SAMPLE_BYTES:
+        body = bytes(line.body) if len(line.body) <= sampling.max_body_bytes else None
+        yield line.custom_id, body
+        if (taken := taken + len(body or b"")) > _SAMPLE_BYTES:
             break
 
 

@@ -71,15 +71,23 @@ class Trials:
         limit: int | None = None,
     ) -> Draft:
         """Makes the requests for a table's rows, or for the first `limit` of them."""
-        recipe, requests = self._recipe(caller, settings), workspace.folder / "requests.jsonl"
+        (spec, model), requests = self._spec(caller, settings), workspace.folder / "requests.jsonl"
         table = await self.stored.fetch_table(caller.namespace, settings.file_id, workspace.folder)
-        given = (recipe.spec, table.path, requests, sample_size, limit)
-        return Draft(recipe, table, requests, await workspace.call(READING, tasks.prepare, *given))
+        sampling = tasks.Sampling(sample_size, self.bodies.max_bytes)
+        prepared = await workspace.call(
+            READING, tasks.prepare, spec, table.path, requests, sampling, limit
+        )
+        kept = ReportSettings.model_fields.keys() - {"file_id"}
+        given = settings.model_dump(include=kept, exclude_none=True, by_alias=True)
+        return Draft(Recipe(spec, model, given, table.size), table, requests, prepared)
 
-    async def render(self, caller: Caller, body: bytes) -> PreparedJob | Refusal:
+    async def render(self, caller: Caller, row: tasks.SampledRequest) -> PreparedJob | Refusal:
         """A row's job, or why that row would fail. Raises a fault that would fail every row."""
+        if (body := row.body) is None:
+            return Refusal(
+                413, "body_too_large", "The body is above the limit on a request's size."
+            )
         try:
-            self.bodies.require_size(len(body))
             request = await self.bodies.parse(caller.tenant, body, CHAT.request_type)
             # This is lowered to the tenant's `max_lane`.
             priority = USUAL_PRIORITY[Lane.INTERACTIVE]
@@ -97,14 +105,14 @@ class Trials:
     async def estimate(self, caller: Caller, settings: ReportSettings) -> ReportEstimate:
         async with self.workspaces.open(caller.tenant) as workspace:
             prepared = (await self.draft(caller, settings, workspace, _ESTIMATE_SAMPLE)).prepared
-        refused, rows = Summary(), []
-        for request in prepared.sample:
-            job = await self.render(caller, request.body)
-            if isinstance(job, Refusal):
-                refused.fail(request.line, _problem(job))
-            else:
-                rows.append(self.replies.reports.estimate(job))
-            await asyncio.sleep(0)
+            refused, rows = Summary(), []
+            for request in prepared.sample:
+                job = await self.render(caller, request)
+                if isinstance(job, Refusal):
+                    refused.fail(request.line, _problem(job))
+                else:
+                    rows.append(self.replies.reports.estimate(job))
+                await asyncio.sleep(0)
         scale = prepared.requests / max(1, len(prepared.sample))
         prompt_tokens = scale * sum(each.prompt_tokens for each in rows)
         output_tokens = scale * sum(each.max_output_tokens for each in rows)
@@ -132,7 +140,7 @@ class Trials:
             draft = await self.draft(caller, settings, workspace, settings.rows, settings.rows)
             sample, results = draft.prepared.sample, workspace.folder / "results.jsonl"
             outcomes = await self._run_all(
-                caller, [await self.render(caller, each.body) for each in sample]
+                caller, [await self.render(caller, each) for each in sample]
             )
             lines = [
                 write({"custom_id": request.custom_id} | await self._result(outcome), after=b"\n")
@@ -150,7 +158,7 @@ class Trials:
         )
         return Trial(**dict(shown), lane=lane, answer_tokens=answer_tokens)
 
-    def _recipe(self, caller: Caller, settings: ReportSettings) -> Recipe:
+    def _spec(self, caller: Caller, settings: ReportSettings) -> tuple[RunSpec, ServedModel]:
         name = settings.model or self.catalog.default(caller.settings, CHAT)
         model = self.served(self.catalog.resolve(name, caller.settings, CHAT))
         try:
@@ -168,9 +176,7 @@ class Trials:
             )
         except FatalError as error:
             raise refusal_of(error) from None
-        kept = ReportSettings.model_fields.keys() - {"file_id"}
-        given = settings.model_dump(include=kept, exclude_none=True, by_alias=True)
-        return Recipe(spec.for_model(model.thinks), model, given)
+        return spec.for_model(model.thinks), model
 
     async def _run_all(
         self, caller: Caller, jobs: list[PreparedJob | Refusal]

@@ -90,7 +90,9 @@ class Workspace:
         """Runs a function in a child process, which ends if this is cancelled. Raises `Refusal`."""
         try:
             async with self.children.lend(self.tenant, limits) as child:
-                return await asyncio.to_thread(child.call, _run, partial(task, *arguments))
+                return await asyncio.to_thread(
+                    child.call, _run, self.folder, partial(task, *arguments)
+                )
         except Exception as error:
             raise refusal_of(error) from None
 
@@ -155,11 +157,13 @@ def _too_large(problem: str) -> Refusal:
     return Refusal(413, "table_too_large", message, param="file_id")
 
 
-def _run(work: Callable[[], _Result]) -> _Result:
-    """Runs in the child. An error of a reader's own class would make the API import that reader."""
+def _run(folder: Path, work: Callable[[], _Result]) -> _Result:
+    """Runs in the child, whose temporary files go with the folder even if it is killed."""
+    tempfile.tempdir = str(folder)
     try:
         return work()
     except (FatalError, UnreadableText) as error:
+        # An error of a reader's own class would make the API import that reader.
         raise (TooLarge if isinstance(error, TooLarge) else FatalError)(str(error)) from None
 
 

@@ -213,6 +213,7 @@ def test_a_trial_passes_a_backlog_within_its_tenant_s_rights(site):
     eventually(lambda: api.jobs()[0]["status"] == "cancelled")
 
 
+@pytest.mark.slow
 def test_a_report_outlives_its_replica_and_its_upload_and_is_retried_and_deleted(site):
     first, api = site.api("--lease-s", 4).with_key("acme-key"), site.acme
     name = 'é "a"\\b;.csv'
@@ -263,6 +264,10 @@ def test_a_report_outlives_its_replica_and_its_upload_and_is_retried_and_deleted
     rest = ok(api.get("/v1/reports", params={"filename": "É ", "after": listed["last_id"]}))
     assert (rest["data"], rest["has_more"]) == ([], False)
     assert not list(site.folder.rglob(f"{report['input_file_id']}*"))
+
+    (copy,) = site.folder.rglob(f"{retry['input_file_id']}.table")
+    copy.write_text(table_of("one"))
+    assert "damaged" in refusal(api.get(f"/v1/reports/{retry['id']}/content"))[2]
 
 
 def test_tenants_are_kept_apart_and_within_their_limits(site):

@@ -139,7 +139,7 @@ def test_an_analyst_gets_from_a_workbook_to_a_report_and_loses_no_draft(page, si
 
 def test_a_report_that_is_partial_cancelled_or_all_failed_looks_so(page, site):
     api = site.ops.with_key("lister-key")
-    mute = start_report(api, table_of("mute", "mute too"), "Mute.csv")
+    mute = start_report(api, table_of("mute", "word " * 1100), "Mute.csv")
     late = start_report(api, table_of("one", "held", "flaky"), "late.csv", finish_by=time.time())
     counts = {"total": 3, "completed": 1, "failed": 1}
     report_when(api, late, lambda now: now["request_counts"] == counts)
@@ -153,14 +153,16 @@ def test_a_report_that_is_partial_cancelled_or_all_failed_looks_so(page, site):
     page.get_by_label("To").fill(str(date.fromtimestamp(mute["created_at"])))
     page.get_by_role("link", name="Mute.csv").click()
     expect(page.locator("main")).to_contain_text(
-        "2 rows failed. The first is on line 2: The model's answer is empty."
+        "1 row failed, on line 2: The model's answer is empty."
     )
+    expect(page.get_by_label("First rows")).to_contain_text("maximum context length")
+    assert "--" not in page.locator("main").inner_text()
     press(page, "Delete")
     agree(page, "Mute.csv")
 
     page.get_by_role("link", name="late.csv").click()
     expect(button(page, "Download")).to_be_disabled()
-    name, data = saved(page, "Download partial table")
+    name, data = saved(page, "Download partial")
     assert name == "late-answers-partial.csv" and b"held,,This row has not run yet." in data
     with failing_store(site):
         poll(page)
@@ -171,7 +173,7 @@ def test_a_report_that_is_partial_cancelled_or_all_failed_looks_so(page, site):
     expect(page.locator(".progress")).to_have_text("1 of 3 rows answered · 1 failed · 1 cancelled")
     expect(page.locator("h2 .badge")).to_have_text("Cancelled")
     site.release.set()
-    press(page, "Retry rows without an answer")
+    press(page, "Retry unanswered")
     expect(page.locator(".progress")).to_have_text("3 of 3 rows answered")
 
 
@@ -231,7 +233,7 @@ def test_batches_are_paged_and_cancelled_on_a_phone_and_an_admin_sees_no_text(pa
     row.get_by_role("link").click()
     expect(page.locator(".card > .progress")).to_have_text("1 of 2 rows answered · 1 cancelled")
     expect(button(page, "Download results")).to_be_disabled()
-    assert saved(page, "Download partial results")[0] == "in-results-partial.jsonl"
+    assert saved(page, "Download partial")[0] == "in-results-partial.jsonl"
     page.go_back()
     press(page, "Next")
     expect(page.locator("tbody .badge")).to_have_text(["All rows failed"])

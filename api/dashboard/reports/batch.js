@@ -48,11 +48,11 @@ function actions(batch, deleted) {
   const stem = nameOf(batch).replace(/\.\w+$/, "");
   const file = (label, kind, name, isThere, props) =>
     button(label, () => download(`${path}/${kind}`, `${stem}-${name}.jsonl`), { about, disabled: !isThere || deleted[kind], ...props });
-  return h("div.row",
+  return h("div.row.buttons",
     file("Download results", "output", "results", completed && !isPartial(batch), { class: "primary" }),
-    file("Download partial results", "output", "results-partial", completed && isPartial(batch)),
+    file("Download partial", "output", "results-partial", completed && isPartial(batch)),
     file("Download errors", "errors", hasEnded(batch) ? "errors" : "errors-partial", failed),
-    button("Retry rows without an answer", () => start(`${path}/retry`, {}, `The retry of ${nameOf(batch)}`), {
+    button("Retry unanswered", () => start(`${path}/retry`, {}, `The retry of ${nameOf(batch)}`), {
       about, disabled: !batch.error_file_id || deleted.errors || deleted.input,
     }));
 }

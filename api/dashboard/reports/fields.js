@@ -26,6 +26,8 @@ export const fieldsFrom = (fields) => fields.map(({ name, type = "string", choic
   choices: choices?.some((each) => each.includes(",")) ? `${choices.join("; ")};` : choices?.join(", ") ?? "",
 }));
 
+export const describeField = ({ name, type = "string", choices }) => `${name}: ${choices?.join(", ") ?? new Map(TYPES).get(type)}`;
+
 // `onchange` is given all the rows.
 export function fieldRows(given, onchange) {
   const rows = given.length ? given : [rowAfter([])];

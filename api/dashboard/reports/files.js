@@ -2,7 +2,7 @@
 
 import { h } from "../shell/dom.js";
 import { bytes, date, dateTime } from "../shell/format.js";
-import { cursor, filters, pager } from "../shell/navigation.js";
+import { cursor, filters, link, pager } from "../shell/navigation.js";
 import { confirm } from "../shell/notices.js";
 import { download, getCached, orProblem, remove } from "../shell/service.js";
 import { button, card, field, note, select, table } from "../shell/widgets.js";
@@ -18,6 +18,12 @@ const KINDS = {
 
 export const loadFiles = (place) => orProblem(getCached("/v1/files", { limit: PAGE_SIZE, after: cursor(place), purpose: place.query.kind }));
 
+// A file of results is named after its batch, and leads there.
+function name({ filename, purpose }) {
+  const [batch] = (purpose === "batch_output" && filename.match(/^batch_[0-9a-f]+/)) || [];
+  return batch ? link(["reports", batch], {}, filename) : filename;
+}
+
 function actions(file, composer) {
   const about = `${file.filename} of ${dateTime(file.created_at)}`, path = `/v1/files/${file.id}`;
   const question = { title: `Delete ${about}?`, text: KINDS[file.purpose][1], action: "Delete file" };
@@ -30,13 +36,13 @@ function actions(file, composer) {
 
 export function fileList(list, place, composer) {
   if (list.problem) return card("Files", null, note("bad", list.problem));
-  const kinds = Object.entries(KINDS).map(([purpose, [name]]) => [purpose, name]);
+  const kinds = Object.entries(KINDS).map(([purpose, [label]]) => [purpose, label]);
   return card("Files", h("span.quiet", `${bytes(list.stored_bytes)} used of ${bytes(list.max_stored_bytes)}`),
     filters(place, field("Kind", select({ name: "kind", value: place.query.kind }, [["", "Any"], ...kinds]))),
     table({
       label: "Files", rows: list.data, key: (file) => file.id,
       columns: [
-        { title: "Name", class: "wide", cell: (file) => file.filename },
+        { title: "Name", class: "wide", cell: name },
         { title: "Kind", width: "8.5rem", cell: (file) => KINDS[file.purpose][0] },
         { title: "Size", width: "6rem", cell: (file) => bytes(file.bytes) },
         { title: "Created", width: "9.5rem", cell: (file) => dateTime(file.created_at) },

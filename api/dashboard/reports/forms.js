@@ -9,8 +9,12 @@ export const LABELS = {
   start_at: "Start at", finish_by: "Finish by", completion_window: "time limit",
 };
 
-// A message of the service, with the page's labels for the fields that it names.
-export const inPageWords = (message) => message.replace(/`(\w+)`/g, (quoted, name) => (Object.hasOwn(LABELS, name) ? `“${LABELS[name]}”` : quoted));
+// A message of the service, with the page's labels for the fields that it names. A row's error is
+// worded for `fairlane run`, and so names flags.
+export const inPageWords = (message) => message
+  .replace(/Use --long [^.]*\./, "Shorten the row, or let `fairlane run` split it.")
+  .replace("--max-tokens", "`max_tokens`")
+  .replace(/`(\w+)`/g, (quoted, name) => (Object.hasOwn(LABELS, name) ? `“${LABELS[name]}”` : quoted));
 
 export function rethrowInPageWords(error) {
   error.message = inPageWords(error.message);

@@ -14,10 +14,13 @@ export function grid(label, columns, rows, firstNew = columns.length) {
       h("tbody", rows.map((cells) => h("tr", cells.map((text, index) => h("td", { class: kind(index) }, h("div", text))))))));
 }
 
-export const answeredRows = (label, { columns, new_columns, rows }) => grid(label, [...columns, ...new_columns], rows, columns.length);
+export function answeredRows(label, { columns, new_columns, rows, summary }) {
+  const names = [...columns, ...new_columns], errorAt = summary.failed ? names.findLastIndex((name) => /^error(_\d+)?$/.test(name)) : -1;
+  return grid(label, names, rows.map((cells) => cells.map((text, index) => (index === errorAt ? inPageWords(text) : text))), columns.length);
+}
 
 export const problemNotes = (problems, describe) =>
-  problems.map(({ rows, example }) => note("warn", `${describe(rows)}. The first is on ${inPageWords(example)}`));
+  problems.map(({ rows, example }) => note("warn", `${describe(rows)}${rows > 1 ? ". The first is" : ","} on ${inPageWords(example)}`));
 
 export const summaryNotes = ({ problems, cut_short, skipped }) => [
   problemNotes(problems, (rows) => `${plural(rows, "row")} failed`),

@@ -53,7 +53,7 @@ export function deadline(batch) {
   if (!batch.finish_by) return null;
   const verdict = hasEnded(batch)
     ? badge(...(batch.on_track ? ["Met", "good"] : ["Missed", "bad"]))
-    : batch.on_track === null ? badge("Too early to say") : badge(...(batch.on_track ? ["On track", "good"] : ["Behind", "bad"]));
+    : batch.on_track === null ? badge("No forecast") : badge(...(batch.on_track ? ["On track", "good"] : ["Behind", "bad"]));
   return h("span", dateTime(batch.finish_by), " ", batch.status !== "cancelled" && verdict);
 }
 
@@ -63,7 +63,7 @@ export const commonFacts = (batch) => [
   ["Created", dateTime(batch.created_at)],
   batch.start_at && ["Start", dateTime(batch.start_at)],
   batch.finish_by && ["Deadline", deadline(batch)],
-  [hasEnded(batch) ? "Ended" : "Expected to end", dateTime(batch[`${batch.status}_at`] && hasEnded(batch) ? batch[`${batch.status}_at`] : batch.expected_end_at)],
+  [hasEnded(batch) ? "Ended" : "Expected to end", dateTime(hasEnded(batch) ? batch[`${batch.status}_at`] : batch.expected_end_at)],
   ["Tokens", `${count(batch.usage.input_tokens)} in, ${count(batch.usage.output_tokens)} out`],
 ];
 

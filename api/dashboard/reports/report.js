@@ -7,6 +7,7 @@ import { link } from "../shell/navigation.js";
 import { confirm, inform } from "../shell/notices.js";
 import { download, remove } from "../shell/service.js";
 import { button, card, facts, form, note, select, submit } from "../shell/widgets.js";
+import { describeField } from "./fields.js";
 import { answeredRows, summaryNotes } from "./grid.js";
 import { cancelButton, commonFacts, hasEnded, isPartial, nameOf, progress, start, state, titleOf } from "./progress.js";
 
@@ -17,10 +18,10 @@ function downloads(report) {
   const save = ({ format }) =>
     download(`/v1/reports/${report.id}/content`, `${stem}-answers${isPartial(report) ? "-partial" : ""}.${format}`, { format });
   return form({ key: report.id, onsubmit: save, about: titleOf(report) },
-    h("div.row",
+    h("div.row.buttons",
       select({ name: "format", "aria-label": "Format", value: suffix?.toLowerCase() }, FORMATS),
       submit("Download", { disabled: isGone || isPartial(report) }),
-      h("button", { type: "submit", disabled: isGone || !isPartial(report) }, "Download partial table")));
+      h("button", { type: "submit", disabled: isGone || !isPartial(report) }, "Download partial")));
 }
 
 function actions(report, composer) {
@@ -32,9 +33,9 @@ function actions(report, composer) {
     inform(`The report on ${nameOf(report)} is deleted.`);
     go(["reports"]);
   }
-  return h("div.row",
+  return h("div.row.buttons",
     cancelButton(report),
-    button("Retry rows without an answer", () => start(`${path}/retry`, {}, `The retry of ${nameOf(report)}`), {
+    button("Retry unanswered", () => start(`${path}/retry`, {}, `The retry of ${nameOf(report)}`), {
       about, disabled: !(summary?.failed || summary?.not_run),
     }),
     button("Edit and run again", () => composer.copy(report), { about, disabled: !report.settings }),
@@ -52,12 +53,11 @@ function advice(report) {
 }
 
 function question({ prompt, system, fields, schema }) {
-  const described = ({ name, type = "string", choices }) => `${name}: ${choices?.join(", ") ?? type}`;
   const block = (title, text) => text && [h("h3", title), h("pre", { tabindex: 0 }, text)];
   return card("Prompt", null,
     h("pre", { tabindex: 0 }, prompt),
     block("Instructions for every row", system),
-    block("Fields", fields?.map(described).join("\n")),
+    block("Fields", fields?.map(describeField).join("\n")),
     block("JSON schema", schema && JSON.stringify(schema, null, 2)));
 }
 

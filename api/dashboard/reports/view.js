@@ -1,5 +1,6 @@
 // Reports from tables, batches of requests, and the files of both.
 
+import { h } from "../shell/dom.js";
 import { tabs } from "../shell/navigation.js";
 import { batchPage, newBatch } from "./batch.js";
 import { Composer } from "./composer.js";
@@ -42,5 +43,5 @@ export function reportsView() {
     return pageAt(place).load(place);
   }
 
-  return { load, leave, draw: (data, place) => [tabs(place, TABS), pageAt(place).draw(data, place)] };
+  return { load, leave, draw: (data, place) => h("div.stack.reports", tabs(place, TABS), pageAt(place).draw(data, place)) };
 }
