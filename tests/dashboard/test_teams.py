@@ -109,7 +109,9 @@ def test_two_admins_edit_one_tenant_and_neither_loses_an_edit(page, other_page, 
     wanted = team["settings"] | {"weight": 3, "max_stored_bytes": 2e9, "tokens_per_month": 500}
     del wanted["max_queued"]
     assert settings() == wanted
+    poll(other_page)
     expect(control(page, "Budget")).to_have_value("500")
+    expect(control(other_page, "Weight")).to_have_value("3")
 
     for label, mine, theirs in (("Weight", "4", "7"), ("Budget", "600", "9000")):
         control(page, label).fill(mine)
