@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..schemas.batches import MAX_FILE_BYTES, MAX_ROWS
-from ..tables.results import Json, Summary, reply_of
+from ..tables.results import Json, Summary, problem_of, reply_of
 from .inputs import RowRequest, unsent_result, with_fields
 from .models import ServedModel, ServedModels, model_for
 from .progress import NO_MODEL, PendingBatch, Progress
@@ -276,6 +276,7 @@ class Round:
         """Stores answers from elsewhere, each as its key, model and result line."""
         with self.progress.db:
             for key, model, line in answers:
+                self._tick_off(key, model)
                 self._store(key, model, True, line)
 
     def finish(
@@ -288,7 +289,10 @@ class Round:
         with self.progress.db:
             for result, line in results:
                 self.tokens += (reply_of(result).get("usage") or {}).get("total_tokens", 0)
-                self._store(result["custom_id"], pending.model, not is_failure(result), line)
+                key = result["custom_id"]
+                # An earlier run's request may be of a kind that `is_failure` cannot read.
+                judge = is_failure if self._tick_off(key, pending.model) else problem_of
+                self._store(key, pending.model, not judge(result), line)
             self._run("UPDATE {todo} SET batch = NULL WHERE batch = ?", pending.name)
             self._run("DELETE FROM batched WHERE batch = ?", pending.name)
             self._run("DELETE FROM batches WHERE name = ?", pending.name)
@@ -318,7 +322,10 @@ class Round:
         # A failure never replaces an answer, which a trial may have got meanwhile.
         add = f"INSERT OR {'REPLACE' if ok else 'IGNORE'} INTO answers VALUES (NULL, ?, ?, ?, ?)"
         self.progress.db.execute(add, (key, model, ok, line))
-        self._run("DELETE FROM {todo} WHERE key = ? AND model = ?", key, model)
+
+    def _tick_off(self, key: str, model: int | None) -> bool:
+        """Notes that a request has a result. False if the round was not waiting for one."""
+        return self._run("DELETE FROM {todo} WHERE key = ? AND model = ?", key, model).rowcount > 0
 
     def _models_in(self, served: ServedModels) -> dict[tuple[str, str | None], ServedModel | None]:
         """A request that names no served model goes into the batch of its route's others."""

@@ -80,10 +80,8 @@ def run(
     # The service that it starts inherits this variable, and then has no engine of its own.
     if not (dry_run or url or os.environ.get("FAIRLANE_UPSTREAM")):
         require_engine("--url")
-    folder, began = (
-        flags["progress_dir"] or Path(f"{output or ''}{PROGRESS_SUFFIX}"),
-        time.monotonic(),
-    )
+    folder = flags["progress_dir"] or Path(f"{output or ''}{PROGRESS_SUFFIX}")
+    began = time.monotonic()
     how = {"url": url, "fresh": flags["fresh"], "dry": dry_run, "old_salt": _salt(model, own)}
     try:
         with Run(spec, source_of(file, output, flags), folder, **how) as run:

@@ -80,6 +80,15 @@ def test_each_group_gets_a_result_and_says_what_it_left_out(desk):
     assert desk.reduction.left_out == 3
 
 
+def test_the_pieces_of_each_split_document_are_combined(desk):
+    desk.service.answer = lambda prompt: adder(f"Add {prompt}")
+    rows = [("long.txt", " ".join(f"Item {n}." for n in range(300))), ("short.txt", "Item 7.")]
+    how = {"long": "split", "max_tokens": 20, "group_by": "team", **SUM}
+    desk.run(rows, **how)
+    assert desk.answers("digest.csv") == [adder(f"Add {sum(range(300))}"), adder("Add 7")]
+    assert (len(desk.rows()) > 4, desk.run(rows, **how)) == (True, [])
+
+
 def test_a_schemas_field_can_name_the_groups_of_a_document(desk):
     def classify(prompt):
         fields = {"gist": f"{prompt}\nmore", "topic": "odd" if prompt in "13" else "even"}

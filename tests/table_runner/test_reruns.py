@@ -67,6 +67,14 @@ def test_an_output_that_is_named_by_the_day_reuses_the_last_days(desk):
     assert desk.run("abc", "wednesday.csv") == list("abc")
 
 
+def test_a_stopped_run_of_another_kind_is_collected_without_being_misread(desk):
+    desk.interrupt("ab", 0)
+    (batch,) = desk.service.open_batches
+    vector = {"custom_id": "k", "error": None, "response": {"body": {"data": [{"embedding": ""}]}}}
+    desk.service.files[batch["output_file_id"]] = json.dumps(vector).encode()
+    assert (desk.run("c"), batch["status"]) == (["c"], "cancelled")
+
+
 def test_a_fresh_run_reuses_nothing_but_carries_on_when_repeated(desk):
     desk.run("abc", "beside.csv")
     desk.interrupt("abc", 1, prompt="{text}!")
