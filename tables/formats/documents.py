@@ -21,7 +21,10 @@ MAX_PAGES = 2000
 MAX_XML_BYTES = 40 * 10**6
 
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
-_LIGATURE = re.compile("[\ufb00-\ufb06]")
+# A soft hyphen, a byte order mark, and a terminal's colour code.
+_INVISIBLE = re.compile(r"[\xad\ufeff]|\x1b\[[0-9;]*m")
+# A no-break space, and a ligature such as that of "fi".
+_LOOK_ALIKE = re.compile(r"[\xa0\ufb00-\ufb06]")
 # PDFium joins a line that ends in a hyphen to the next, and leaves a noncharacter in its place.
 _BROKEN_WORD = re.compile(r"\b(\w*)\ufffe(?=(\w*))")
 _COMPOUND = re.compile(r"\b(?=(\w+-\w+))")
@@ -43,7 +46,7 @@ class Document(NamedTuple):
 
 
 def read_document(path: Path) -> Document:
-    """The text of a regular file, with the same line ends and letters however it was saved."""
+    """The text of a regular file, the same however it was saved."""
     if not (read := _READERS.get(path.suffix.lower())):
         advice = "Save it as .docx, PDF, HTML, Markdown or .txt."
         raise UnreadableDocument("unsupported_file", f"This kind of file is not read. {advice}")
@@ -52,11 +55,17 @@ def read_document(path: Path) -> Document:
     text, remark = read(path.read_bytes()) if size else Document("")
     if len(text) > MAX_LINE_CHARS:
         raise _too_large(f"{MAX_LINE_CHARS:,} characters")
-    text = re.sub(r"\r\n?", "\n", mend_text(text)).replace("\xad", "")
-    text = _LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
-    if not text.strip():
+    if not (text := _normalized(text)):
         raise UnreadableDocument("no_text", "The file has no text.")
-    return Document(unicodedata.normalize("NFC", text).lstrip("\n").rstrip(), remark)
+    return Document(text, remark)
+
+
+def _normalized(text: str) -> str:
+    """The text without the differences that a reader does not see."""
+    text = _INVISIBLE.sub("", mend_text(text))
+    text = _LOOK_ALIKE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    lines = map(str.rstrip, re.split(r"\r\n?|\n", unicodedata.normalize("NFC", text)))
+    return "\n".join(lines).strip("\n")
 
 
 def _read_text(data: bytes) -> Document:
@@ -91,7 +100,7 @@ def _read_html(markup: bytes | str) -> Document:
         each.insert(0, turbohtml.Text("~~"))
         each.append(turbohtml.Text("~~"))
     text = page.to_text(turbohtml.PlainText(table_cell_separator=_BETWEEN_CELLS))
-    lines = map(_unpadded, text.replace("\xa0", " ").split("\n"))
+    lines = map(_unpadded, text.split("\n"))
     return Document(re.sub(r"\n{3,}", "\n\n", "\n".join(lines)))
 
 

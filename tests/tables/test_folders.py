@@ -6,7 +6,6 @@ qpdf gave the form an owner's password in `restricted.pdf`, and a reader's in `l
 
 import io
 import os
-import unicodedata
 import zipfile
 from pathlib import Path
 
@@ -77,7 +76,8 @@ def test_text_and_html_read_the_same_however_they_are_saved(tmp_path, codec):
         for meta in ("", f"<meta charset={codec.replace('cp', 'windows-').removesuffix('-sig')}>"):
             page = f"{meta}<p>Café{end} costs&nbsp;&euro;5.<pre>  Pay now.{end}</pre>"
             assert read(tmp_path, "a.Htm", page.encode(codec)).text == TEXT
-    assert read(tmp_path, "a.md", unicodedata.normalize("NFD", TEXT).encode()).text == TEXT
+    odd = "Cafe\u0301 \x1b[32mcosts\x1b[0m\xa0€5. \n\t\n  Pay now."
+    assert read(tmp_path, "a.log", odd.encode()).text == TEXT
 
 
 def test_html_gives_what_a_browser_shows(tmp_path):
