@@ -130,8 +130,18 @@ def _spec(asked: Json) -> RunSpec:
         raise TypeError("prompt must be a string, such as 'Summarise: {text}'")
     fields: Json = asked | {n: mend_text(asked[n]) for n in ("prompt", "system") if asked[n]}
     if isinstance(schema := asked["schema"], type) and issubclass(schema, BaseModel):
-        fields["schema"] = schema.model_json_schema()
+        fields["schema"] = _schema_of(schema)
     return RunSpec(**fields)
+
+
+def _schema_of(model: type[BaseModel]) -> Json:
+    """The model's JSON schema, with no fields but its own unless it asks for them."""
+    schema = model.model_json_schema()
+    # Otherwise an answer may go on adding fields until its tokens run out.
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema
 
 
 def _schedule(start_at: When | None, finish_by: When | None) -> Schedule:

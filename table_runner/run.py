@@ -20,7 +20,6 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from ..schemas import wire
 from ..schemas.errors import FatalError
 from ..tables.results import Json, Summary, problem_of
 from . import neighbours, old_progress
@@ -282,11 +281,7 @@ def _check_settings(service: Service, table: TableInput, shared_fields: Json) ->
     """Has the service check the shortest request, since what is wrong with it fails every row."""
     request = table.request(None, table.template.fill(dict.fromkeys(table.template.names, "a")))
     assert request.body
-    body = with_fields(request.body, shared_fields)
-    if request.url == wire.Route.EMBEDDINGS:
-        ask_estimate(service, request.url, body)
-    else:
-        service.request("POST", f"{request.url}/render", content=body)
+    ask_estimate(service, request.url, with_fields(request.body, shared_fields))
 
 
 @contextmanager

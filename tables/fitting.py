@@ -23,7 +23,7 @@ _FEWEST_TOKENS = 8
 _MOST_TRIES_TO_FILL = 4
 _LONGEST_WORD_CHARS = 40
 
-_PARAGRAPH = r"\n[^\S\n]*\n\s*+"
+_PARAGRAPH = r"\n(?:[^\S\n]*+\n)++"
 _CLOSERS = r"""[\p{Pe}\p{Pf}"'*]*+"""
 # The stops of Chinese and Japanese have no space after them.
 _WIDE_STOP = rf"[\u3002\uff01\uff1f\uff61]++{_CLOSERS}\s*+"

@@ -96,7 +96,8 @@ def test_a_pandas_frame_keeps_its_index_and_types(client, service):
     before, service.answer = frame.copy(), as_reading
     out = client.map(frame[:2], "{text} {7}", schema=Reading)
     assert service.prompts == ["a 0.1", "bad "]
-    assert service.ran[0]["response_format"]["json_schema"]["schema"]["title"] == "Reading"
+    sent = service.ran[0]["response_format"]["json_schema"]["schema"]
+    assert sent["additionalProperties"] is sent["$defs"]["Place"]["additionalProperties"] is False
     pd.testing.assert_frame_equal(out.iloc[:, :3], frame[:2], check_column_type=False)
     assert list(out.iloc[0, 3:7]) == [3, "good", {"city": "Oslo"}, "Oslo"]
     assert (str(out["size"].dtype), list(out["size"].isna())) == ("Int64", [False, True])

@@ -90,7 +90,9 @@ class ScriptedService:
                 return {"data": [self._model(*each) for each in roots.items()]}
             case "POST", ["tokenize"]:
                 return {"count": words_in(body["json"]), "max_model_len": self.context}
-            case "POST", [*_, "render"]:
+            case "POST", ["v1", "jobs", "estimate"]:
+                if words_in(json.loads(body["content"])["body"]) >= self.context:
+                    raise FairlaneError("context_length_exceeded", "It is too long.", 400)
                 return {}
             case "POST", ["v1", "files"]:
                 (file := body["files"]["file"][1]).seek(0)

@@ -115,7 +115,7 @@ def test_the_service_gets_every_batch_at_once_or_as_it_has_room(desk, monkeypatc
     assert (seen[-1][1:3], desk.service.files) == ((5, 5), {})
 
 
-@pytest.mark.parametrize("call", ["POST /v1/chat/completions/render", "POST /v1/batches"])
+@pytest.mark.parametrize("call", ["POST /v1/jobs/estimate", "POST /v1/batches"])
 @pytest.mark.parametrize("change", ["weights", "alias"])
 def test_a_model_that_changes_in_mid_run_stops_it_and_no_answer_is_misfiled(desk, call, change):
     service, first = desk.service, {"m": {"weights": "w"}, "other": {"weights": "o"}}

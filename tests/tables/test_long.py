@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fairlane.client import FairlaneError
 from fairlane.schemas.errors import FatalError
 from fairlane.table_runner.run import Run
 from fairlane.table_runner.spec import RunSpec
@@ -124,6 +125,23 @@ def test_rows_that_plainly_fit_are_not_counted_and_a_huge_cell_is_never_sent_who
     csv.field_size_limit(2**24)
     run(tmp_path, Counting(context=200), rows, long="truncate")
     assert len(sizes) < 8 and max(sizes) < 2000
+
+
+def test_without_a_tokenizer_each_byte_counts_as_a_token(tmp_path):
+    def refuse():
+        raise FairlaneError("no_tokenizer", "This request needs a tokenizer.", 400)
+
+    service = ScriptedService(lambda _: "ok", context=1000)
+    service.before["POST /tokenize"] = refuse
+    out = run(tmp_path, service, [("a", STORY)], long="split")
+    assert "".join(each["text"] for each in out) == STORY
+    assert 600 < max(map(len, service.prompts)) <= 1000 - 256 - 20
+
+
+def test_a_first_row_that_is_too_long_fails_alone(tmp_path):
+    service = ScriptedService(lambda _: "ok", context=100)
+    out = run(tmp_path, service, [("a", STORY), ("b", "short")])
+    assert [each["answer"] for each in out] == ["", "ok"]
 
 
 def test_the_default_limit_gets_half_of_a_small_context_and_a_stated_one_must_fit(tmp_path):
