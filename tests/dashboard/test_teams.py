@@ -64,7 +64,10 @@ def test_an_admin_takes_on_a_team_by_keyboard_and_removes_it(page, site):
         page.keyboard.press("Tab")
     page.get_by_label("All models").press("Space")
     control(page, "tiny").press("Space")
-    for wrong, said, right in (("Budget", "whole number", "1,000"), ("Weight", "0.001", "2.5")):
+    for wrong, said, right in (
+        ("Monthly tokens", "whole number", "1,000"),
+        ("Weight", "0.001", "2.5"),
+    ):
         page.keyboard.press("Enter")
         expect(page.get_by_role("alert")).to_have_text(re.compile(f"^{wrong}: .*{said}"))
         expect(control(page, wrong)).to_be_focused()
@@ -100,20 +103,21 @@ def test_two_admins_edit_one_tenant_and_neither_loses_an_edit(page, other_page, 
 
     for each in (page, other_page):
         visit(each, site.ops, f"/teams/{team['id']}")
+    expect(control(page, "Ended jobs stay for")).to_have_attribute("placeholder", "1d")
     control(page, "Weight").fill("3")
     control(page, "File storage").fill("2GB")
     control(other_page, "Waiting jobs").fill("")
-    control(other_page, "Budget").fill("500")
+    control(other_page, "Monthly tokens").fill("500")
     save(other_page)
     save(page)
     wanted = team["settings"] | {"weight": 3, "max_stored_bytes": 2e9, "tokens_per_month": 500}
     del wanted["max_queued"]
     assert settings() == wanted
     poll(other_page)
-    expect(control(page, "Budget")).to_have_value("500")
+    expect(control(page, "Monthly tokens")).to_have_value("500")
     expect(control(other_page, "Weight")).to_have_value("3")
 
-    for label, mine, theirs in (("Weight", "4", "7"), ("Budget", "600", "9000")):
+    for label, mine, theirs in (("Weight", "4", "7"), ("Monthly tokens", "600", "9000")):
         control(page, label).fill(mine)
         control(other_page, label).fill(theirs)
     save(other_page)
@@ -121,7 +125,7 @@ def test_two_admins_edit_one_tenant_and_neither_loses_an_edit(page, other_page, 
     expect(page.get_by_text("so nothing was saved")).to_be_visible()
     weight, budget = (
         page.locator(".note", has_text=f"{n}: someone else has changed this")
-        for n in ("Weight", "Budget")
+        for n in ("Weight", "Monthly tokens")
     )
     expect(weight.locator("b")).to_have_text(["7", "4"])
     expect(budget.locator("b")).to_have_text(["9,000", "600"])
@@ -238,7 +242,7 @@ def test_a_key_that_is_revoked_on_one_replica_is_signed_out_on_the_other(
     pages, address = (blank_page, other_page), f"/teams/{tenants(first)['acme']['id']}"
     visit(blank_page, first, address)
     visit(other_page, second.with_key(made["key"]), address)
-    for page, label in zip(pages, ("Weight", "Budget"), strict=True):
+    for page, label in zip(pages, ("Weight", "Monthly tokens"), strict=True):
         control(page, label).fill("8")
     for page in pages:
         save(page)

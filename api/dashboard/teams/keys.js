@@ -58,12 +58,12 @@ export function keysPage() {
   function maker(place, tenants) {
     const choices = [["", "Choose…"], ...tenants.map(({ name, settings }) => [name, settings.admin ? `${name} (admin)` : name])];
     const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
-    return card("A new key", null,
+    return card("New key", null,
       form({ onsubmit: makeKey },
         h("div.fields.settings",
           field("For tenant", select({ name: "tenant", required: true, value: place.query.tenant }, choices), "It gets all of the tenant's rights."),
           field("Key's name", input({ name: "name", required: true, maxlength: 200 }), "Who or what it is for."),
-          field("Last day", input({ name: "day", type: "date", min: today(place.queue.now), max: "2999-12-31" }), `Optional. In ${zone} time.`)),
+          field("Last day", input({ name: "day", type: "date", min: today(place.queue.now), max: "2999-12-31" }), `Optional. Time zone: ${zone}.`)),
         h("div.row", submit("Create key"))),
       uncopied().map(newKey));
   }
@@ -92,7 +92,7 @@ function keyList(keys, place, tenants) {
     filters(place,
       field("Name or id", input({ name: "search", type: "search", value: search })),
       tenantFilter(place, tenants),
-      field("Status", select({ name: "status", value: status }, [["", "any"], ...Object.keys(TONES)]))),
+      field("Status", select({ name: "status", value: status }, [["", "Any"], ...Object.keys(TONES)]))),
     table({
       label: "Keys", rows: keys.data, key: (key) => key.id, empty: "There are none. Keys in the policy are not listed.",
       columns: [

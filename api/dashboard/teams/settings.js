@@ -20,8 +20,10 @@ function typed({ write, read, form, inputmode }) {
     valueOf: (entry) => (entry.trim() ? read(entry.trim()) : null),
     words: (value) => (value === null ? "not set" : write(value)),
     form,
-    control: ({ name, label, hint, empty }, entry, enter) =>
-      field(label, input({ name, value: entry, placeholder: empty, inputmode, oninput: ({ target }) => enter(target.value) }), hint),
+    control({ name, label, hint, empty }, entry, enter, { whenEmpty }) {
+      const placeholder = name in whenEmpty ? write(whenEmpty[name]) : empty;
+      return field(label, input({ name, value: entry, placeholder, inputmode, oninput: ({ target }) => enter(target.value) }), hint);
+    },
   };
 }
 
@@ -82,8 +84,8 @@ const limit = (name, label, hint, kind = whole, empty = "no limit") => ({ name, 
 
 export const GROUPS = [
   { title: "Share and budget", settings: [
-    limit("weight", "Weight", "Against other tenants in the same lane.", decimal, "default"),
-    limit("tokens_per_month", "Budget", "Input and output tokens a month."),
+    limit("weight", "Weight", "Against other tenants in the same lane.", decimal),
+    limit("tokens_per_month", "Monthly tokens", "Its budget, for input and output."),
     { name: "max_lane", label: "Most urgent lane", kind: choice(LANES), hint: "It may use this one and those below." },
     { name: "default_lane", label: "Default lane", kind: choice([["", "the route's"], ...LANES]), hint: "For requests that choose none." },
   ] },
@@ -91,12 +93,12 @@ export const GROUPS = [
     limit("requests_per_minute", "Requests a minute", "For each of its keys."),
     limit("tokens_per_minute", "Tokens a minute", "For each of its keys."),
     limit("max_queued", "Waiting jobs", "For each model."),
-    limit("max_scheduled", "Scheduled jobs", "That wait for their start time.", whole, "default"),
+    limit("max_scheduled", "Scheduled jobs", "If empty: as waiting jobs, or half the queue's.", whole, "automatic"),
     limit("max_running", "Running sequences", "For each model."),
-    limit("max_batches", "Batches under way", "For each model.", whole, "default"),
-    limit("max_connections", "Open connections", "On each API replica.", whole, "default"),
-    limit("max_stored_bytes", "File storage", "Such as 500MB or 20GiB.", withUnit(SIZES), "default"),
-    limit("retention_s", "Ended jobs stay for", "From 10m to 3d.", withUnit(TIMES), "the queue's"),
+    limit("max_batches", "Batches under way", "For each model."),
+    limit("max_connections", "Open connections", "On each API replica."),
+    limit("max_stored_bytes", "File storage", "Such as 500MB or 20GiB.", withUnit(SIZES)),
+    limit("retention_s", "Ended jobs stay for", "From 10m to 3d.", withUnit(TIMES)),
   ] },
   { title: "Models", isWide: true, settings: [{ name: "models", label: "Models", kind: models }] },
   { title: "Rights", isWide: true, settings: [

@@ -8,7 +8,7 @@ import { link } from "../shell/navigation.js";
 import { confirm, inform } from "../shell/notices.js";
 import { getCached, post, remove, request, signIn } from "../shell/service.js";
 import { button, card, checkbox, field, form, input, note, submit } from "../shell/widgets.js";
-import { budgetCard } from "./budget.js";
+import { budgetMeter } from "./budget.js";
 import { Edits } from "./edits.js";
 import { secretBox } from "./secret.js";
 import { GROUPS, SETTINGS } from "./settings.js";
@@ -26,16 +26,18 @@ export function tenantPage() {
     if (id === "new" && !draft(FIRST_KEY)) keepDraft(FIRST_KEY, newKey());
     const [offered, policy] = await Promise.all([getCached("/v1/models"), getCached("/admin/policy")]);
     // /v1/models has only what this admin may use.
-    return [...new Set([...queue.models.map((each) => each.model), ...offered.data.map((each) => each.id), ...Object.keys(policy.aliases)])];
+    const names = [...queue.models.map((each) => each.model), ...offered.data.map((each) => each.id), ...Object.keys(policy.aliases)];
+    return { served: [...new Set(names)], retention_s: policy.queue.retention_s };
   }
 
-  function draw(served, { path: [, id], queue }, { data: tenants, defaults }) {
-    if (id === "new") return newTenant({ served, defaults, isFirst: !tenants.length });
+  function draw({ served, retention_s }, { path: [, id], queue }, { data: tenants, defaults }) {
+    const choices = { served, whenEmpty: { ...defaults, retention_s } };
+    if (id === "new") return newTenant({ choices, defaults, isFirst: !tenants.length });
     const found = tenants.find((each) => each.id === id);
     if (found) lastSeen.set(id, found);
     const tenant = lastSeen.get(id);
     if (!tenant) return note("warn", "There is no such tenant. It may have been removed. ", link(["teams"], {}, "See all tenants"));
-    return oldTenant(tenant, { served, defaults, isGone: !found, isOwn: tenant.name === queue.tenant });
+    return oldTenant(tenant, { choices, defaults, isGone: !found, isOwn: tenant.name === queue.tenant });
   }
 
   return { load, draw };
@@ -43,7 +45,7 @@ export function tenantPage() {
 
 const newKey = () => `sk-fl-${Array.from(crypto.getRandomValues(new Uint8Array(24)), (byte) => byte.toString(16).padStart(2, "0")).join("")}`;
 
-function newTenant({ served, defaults, isFirst }) {
+function newTenant({ choices, defaults, isFirst }) {
   const edits = new Edits("new", { ...defaults, admin: isFirst }, defaults), key = draft(FIRST_KEY);
 
   async function onsubmit(values, element) {
@@ -63,16 +65,16 @@ function newTenant({ served, defaults, isFirst }) {
   }
 
   const nameProps = { name: "name", required: true, maxlength: 64, value: draft(NEW_NAME), oninput: ({ target }) => keepDraft(NEW_NAME, target.value) };
-  return card(isFirst ? "The first tenant" : "A new tenant", null,
+  return card(isFirst ? "The first tenant" : "New tenant", null,
     form({ onsubmit, key: "new", about: draft(NEW_NAME) },
       h("div.fields.settings",
         field("Name", input(nameProps), isFirst ? "Only the name “default” keeps the jobs and files made so far." : "It cannot be changed later.")),
       isFirst && secretBox("This will be its key. Copy it now, since it is not shown again.", key, checkbox("I have saved this key", { required: true })),
-      settingsFields(edits, { served, whyAdminIsFixed: isFirst && "The first tenant is an admin, so that someone can add the others." }),
+      settingsFields(edits, { ...choices, whyAdminIsFixed: isFirst && "The first tenant is an admin, so that someone can add the others." }),
       h("div.row", submit("Add tenant"), link(["teams"], {}, "Back to tenants"))));
 }
 
-function oldTenant(tenant, { served, defaults, isGone, isOwn }) {
+function oldTenant(tenant, { choices, defaults, isGone, isOwn }) {
   const { id, name } = tenant, path = `/admin/tenants/${id}`, edits = new Edits(id, tenant.settings, defaults);
   const changes = edits.changed().length;
 
@@ -95,19 +97,16 @@ function oldTenant(tenant, { served, defaults, isGone, isOwn }) {
   }
 
   const links = h("div.row.links", link(["teams", "keys"], { tenant: name }, "Its keys"), link(["teams", "usage"], { tenant: name, by: "key_name" }, "Its usage"));
-  return [
-    card(name, links,
-      isGone && note("bad", "This tenant has been removed, so nothing here can be saved."),
-      tenant.in_file && !isGone && note(null, IN_FILE),
-      form({ onsubmit, key: id, about: name },
-        settingsFields(edits, { served, whyAdminIsFixed: isOwn && "You are signed in as this tenant, so only another admin can take this away or remove it." }),
-        h("div.row",
-          submit("Save", { disabled: isGone || !changes }),
-          button("Discard changes", edits.dropAll, { disabled: !changes }),
-          h("span.quiet.grow", changes > 0 && `${plural(changes, "change")} not saved`),
-          button("Remove", removeTenant, { class: "danger", about: name, disabled: isGone || isOwn })))),
-    !isGone && budgetCard(tenant.budget),
-  ];
+  return card(name, links,
+    isGone ? note("bad", "This tenant has been removed, so nothing here can be saved.") : h("div", h("small.quiet", "Used this month"), h("div", budgetMeter(tenant.budget))),
+    tenant.in_file && !isGone && note(null, IN_FILE),
+    form({ onsubmit, key: id, about: name },
+      settingsFields(edits, { ...choices, whyAdminIsFixed: isOwn && "You are signed in as this tenant, so only another admin can take this away or remove it." }),
+      h("div.row",
+        submit("Save", { disabled: isGone || !changes }),
+        button("Discard changes", edits.dropAll, { disabled: !changes }),
+        h("span.quiet.grow", changes > 0 && `${plural(changes, "change")} not saved`),
+        button("Remove", removeTenant, { class: "danger", about: name, disabled: isGone || isOwn }))));
 }
 
 function settingsFields(edits, context) {

@@ -54,5 +54,5 @@ export const tenantsPage = { draw };
 // The address may name a tenant that has been removed, which still has its keys and usage.
 export function tenantFilter({ query: { tenant } }, tenants) {
   const names = new Set([...tenants.map(({ name }) => name), tenant].filter(Boolean));
-  return field("Tenant", select({ name: "tenant", value: tenant }, [["", "all"], ...names]));
+  return field("Tenant", select({ name: "tenant", value: tenant }, [["", "Any"], ...names]));
 }
