@@ -115,8 +115,9 @@ def test_a_long_answer_is_laid_out_a_few_times_on_a_service_without_keys(
     with mock_upstream(tokenizer) as server, Deployment(tmp_path, tiny) as site:
         server.answer = lambda body: [*(chunk(token_ids=[each]) for each in said), chunk("stop")]
         api = site.api("--upstream", server.url, role="serve")
-        job = api.outcome(api.submit({"max_tokens": 4000}))
-        assert job["usage"]["completion_tokens"] >= 3000
+        streamed = {"prompt": "Count", "max_tokens": 4000, "stream": True}
+        job = api.outcome({"id": api.post("/v1/completions", json=streamed).headers["X-Job-Id"]})
+        assert len(list(api.events(job))) > 3000
         browser = page.context.new_cdp_session(page)
         browser.send("Performance.enable")
         visit(page, api, f"/jobs/{job['id']}")
