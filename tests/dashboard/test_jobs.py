@@ -1,6 +1,7 @@
 """The jobs view."""
 
 import re
+import time
 
 from playwright.sync_api import expect
 
@@ -18,10 +19,10 @@ def test_a_prompt_is_tried_watched_cancelled_and_retried_and_stays_text(page, si
     visit(page, site.odd, "/jobs")
     page.get_by_label("Prompt").fill(MARKUP)
     page.get_by_label("Lane to use").select_option("batch")
-    page.get_by_label("Most tokens").fill("1e30")
+    page.get_by_label("Max tokens").fill("1e30")
     press(page, "Send")
     expect(page.get_by_role("alert")).to_contain_text("`body.max_tokens`: input should be")
-    page.get_by_label("Most tokens").fill("30000")
+    page.get_by_label("Max tokens").fill("30000")
     page.get_by_role("button", name="Send").dblclick(delay=80)
     job, answer = page.locator("#job"), page.locator(".answer pre")
     expect(job).to_contain_text(re.compile(f"running.*batch, priority 10.*{re.escape(MARKUP)}"))
@@ -131,3 +132,13 @@ def test_a_long_answer_is_laid_out_a_few_times_on_a_service_without_keys(
         job = submit(api, "/v1/chat/completions", messages=[{"role": "user", "content": content}])
         page.goto(f"{api.server.url}/#/jobs/{job['id']}")
         expect(page.locator(".text pre")).to_have_text(["user: What is this? [image]", "A cat."])
+
+
+def test_a_scheduled_job_shows_its_time_and_has_not_waited(page, site):
+    job = site.acme.submit(start_at=time.time() + 3600)
+    visit(page, site.acme, "/jobs")
+    row = page.locator("tr", has_text=short(job))
+    expect(row).to_contain_text("scheduled")
+    expect(row.locator("[data-label=Waited]")).not_to_have_text(re.compile(r"\d"))
+    row.get_by_role("link").click()
+    expect(page.locator("#job")).to_contain_text(re.compile(r"Scheduled for\d+ \w+ \d{4}"))

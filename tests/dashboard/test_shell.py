@@ -114,7 +114,7 @@ def test_an_outage_shows_wherever_the_page_is_and_every_send_in_it_arrives_once(
     page.set_viewport_size({"width": 360, "height": 400})
     visit(page, site.acme, "/jobs")
     page.get_by_label("As chat").uncheck()
-    page.get_by_label("Most tokens").fill("2")
+    page.get_by_label("Max tokens").fill("2")
     cut_off(page)
     page.mouse.wheel(0, 5000)
     page.wait_for_function("() => scrollY > 0")

@@ -11,8 +11,11 @@ export function exchange({ job, inputs, open }, place) {
   const scores = scoresIn(open.result), total = inputs.total ?? 1;
   const choicesOf = ({ index }) => Array.from({ length: inputs.n }, (_, each) => index * inputs.n + each);
   const answers = (indexes) => indexes.map((index, at) => choice(index, indexes.length > 1 ? `Choice ${at + 1}` : "Answer", job, open));
+  // A prompt's end is where the question is.
   const input = (each) => h("div.stack.exchange", { key: each.index },
-    text(total > 1 || !inputs.n ? `Input ${count(each.index + 1)}` : "Prompt", each.text, "prompt", { aside: plural(each.tokens, "token") }),
+    text(total > 1 || !inputs.n ? `Input ${count(each.index + 1)}` : "Prompt", each.text, "prompt", {
+      aside: plural(each.tokens, "token"), showsEnd: inputs.n > 0,
+    }),
     answers(choicesOf(each)));
   return [
     inputs.dimensions && card("Vectors", null, h("p", { id: "vectors" },
@@ -26,21 +29,21 @@ export function exchange({ job, inputs, open }, place) {
   ];
 }
 
-// The box of a live text keeps to its end, by its style alone, which forces no layout.
-function text(title, content, kind, { aside, isLive } = {}) {
+// A box keeps to its end by its style alone, which forces no layout.
+function text(title, content, kind, { aside, showsEnd }) {
   return h("section.text", { class: kind, "aria-label": title },
     h("div.row", h("h3.grow", title), aside && h("span.quiet", aside)),
-    h("pre", { class: isLive && "live", tabindex: 0 }, h("span", content)));
+    h("pre", { class: showsEnd && "shows-end", tabindex: 0 }, h("span", content)));
 }
 
-function choice(index, title, job, { choices, result, wasLive: isLive }) {
+function choice(index, title, job, { choices, result, wasLive: showsEnd }) {
   const { text: answer, reasoning, calls } = choices[index] ?? { text: "", reasoning: "", calls: [] };
   const ending = ENDINGS[result?.choices?.[index]?.finish_reason];
   const isOnlyCalls = calls.length > 0 && !answer.trim();
   return h("div.stack", { key: index },
-    reasoning && text(title === "Answer" ? "Thinking" : `${title}, thinking`, reasoning, "thinking", { isLive }),
-    !isOnlyCalls && (answer || job.started_at) && text(title, answer, "answer", { aside: ending && badge(ending, "warn"), isLive }),
-    calls.map((call) => text(`${title === "Answer" ? "Tool call" : `${title}, tool call`}: ${call.name}`, call.arguments, "call", { isLive })));
+    reasoning && text(title === "Answer" ? "Thinking" : `${title}, thinking`, reasoning, "thinking", { showsEnd }),
+    !isOnlyCalls && (answer || job.started_at) && text(title, answer, "answer", { aside: ending && badge(ending, "warn"), showsEnd }),
+    calls.map((call) => text(`${title === "Answer" ? "Tool call" : `${title}, tool call`}: ${call.name}`, call.arguments, "call", { showsEnd })));
 }
 
 // Rerank gives `results`, best first, and score gives `data`.

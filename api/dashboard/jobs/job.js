@@ -9,7 +9,7 @@ import { post, remove } from "../shell/service.js";
 import { button, card, facts, note, table } from "../shell/widgets.js";
 import { exchange } from "./exchange.js";
 import { startJob } from "./prompt.js";
-import { isScheduled, lane, ran, status, waited } from "./words.js";
+import { isScheduled, lane, ran, status, waited } from "./labels.js";
 
 // `listQuery` has the filters and page of the list that its user came from.
 export function jobPage({ open, timeline, inputs }, place, listQuery) {

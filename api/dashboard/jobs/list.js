@@ -6,7 +6,7 @@ import { clock, count, date, dateTime, LANES, shortId } from "../shell/format.js
 import { cursor, filters, link, pager } from "../shell/navigation.js";
 import { get } from "../shell/service.js";
 import { card, field, form, input, select, submit, table } from "../shell/widgets.js";
-import { lane, ran, status, waited } from "./words.js";
+import { lane, ran, status, waited } from "./labels.js";
 
 const PAGE_SIZE = 20;
 const STATUSES = ["queued", "running", "completed", "failed", "cancelled", "expired"];

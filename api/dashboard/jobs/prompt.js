@@ -1,21 +1,14 @@
 // The box for trying a prompt.
 
 import { act } from "../shell/actions.js";
-import { go } from "../shell/address.js";
 import { h } from "../shell/dom.js";
-import { LANES, shortId } from "../shell/format.js";
-import { inform } from "../shell/notices.js";
-import { postOnce } from "../shell/outbox.js";
+import { LANES } from "../shell/format.js";
+import { postAndOpen } from "../shell/outbox.js";
 import { card, checkbox, field, form, input, select, submit } from "../shell/widgets.js";
 
 const EXCERPT_LENGTH = 40;
 
-// Opens the job that the request makes, unless its user has gone elsewhere meanwhile.
-export async function startJob(path, body, what) {
-  const from = location.hash, { id } = await postOnce(path, body, what);
-  if (location.hash === from) go(["jobs", id]);
-  else inform(`${what} was sent, as job ${shortId(id)}.`);
-}
+export const startJob = (path, body, what) => postAndOpen(path, body, what, (job) => ["jobs", job.id]);
 
 function send({ prompt, model, lane, tokens, chat }) {
   const [url, asked] = chat
@@ -38,6 +31,6 @@ export function promptBox(models) {
     models.length > 1 ? field("Model", select({ name: "model" }, models)) : input({ type: "hidden", name: "model", value: models[0] }),
     h("div.fields",
       field("Lane to use", select({ name: "lane" }, LANES)),
-      field("Most tokens", input({ name: "tokens", type: "number", min: 1, value: 256, required: true }))),
+      field("Max tokens", input({ name: "tokens", type: "number", min: 1, value: 256, required: true }))),
     h("div.row", h("div.grow", checkbox("As chat", { name: "chat", checked: true })), submit("Send")))));
 }

@@ -73,8 +73,9 @@ function workers(rows, isAdmin) {
     label: "Workers", rows, key: (worker) => worker.id, empty: "No worker is up, so jobs wait.",
     columns: [
       { title: "Worker", class: "mono wide", cell: (worker) => worker.id },
-      { title: "State", width: "15%", cell: state },
-      { title: "Jobs", width: "15%", cell: (worker) => `${count(worker.running)} in ${plural(worker.slots, "slot")}` },
+      { title: "State", width: "12%", cell: state },
+      { title: "Jobs", width: "9%", cell: (worker) => count(worker.running) },
+      { title: "Slots", width: "9%", cell: (worker) => count(worker.slots) },
       { title: "KV cache", width: "12%", cell: (worker) => (worker.upstream ? "upstream" : percent(worker.kv_cache_usage ?? 0)) },
       isAdmin && { title: "", width: "11.5rem", class: "actions", cell: controls },
     ],

@@ -110,7 +110,8 @@ function patch(element, node, drawing) {
   for (const name of changed) if (!isLive(name)) setProp(element, name, props[name], old[name]);
   patchChildren(element, node.children, drawing);
   // After the children, since a select needs its options.
-  for (const name of changed.filter(isLive)) element[name] = props[name] ?? "";
+  // Writing the value that a field already has would disturb a date that is being typed.
+  for (const name of changed.filter(isLive)) if (element[name] !== props[name]) element[name] = props[name] ?? "";
   if (props.ondraw) drawing.hooks.push(() => props.ondraw(element));
 }
 

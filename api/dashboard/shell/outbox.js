@@ -1,6 +1,7 @@
 // Requests that make something, and so must arrive once even if the service is down for a while.
 
-import { dismiss, notify, warn } from "./notices.js";
+import { go } from "./address.js";
+import { dismiss, inform, notify, warn } from "./notices.js";
 import { pause, request, sessionSignal } from "./service.js";
 
 // A request that takes longer than this gets its notice, though nothing has failed yet.
@@ -41,6 +42,13 @@ export async function postOnce(path, body, what, { isSlow = false } = {}) {
     clearTimeout(timer);
     dismiss(notice);
   }
+}
+
+// Opens what the request makes, at `pathOf(reply)`, unless its user has gone elsewhere meanwhile.
+export async function postAndOpen(path, body, what, pathOf, options) {
+  const from = location.hash, made = await postOnce(path, body, what, options);
+  if (location.hash === from) go(pathOf(made));
+  else inform(`${what} has been sent.`);
 }
 
 function givenUp(error, what, mayHaveArrived) {
