@@ -59,6 +59,7 @@ class TextAttempt(Attempt):
         spec = holding.job.spec
         # Nobody watches a batch's row, or a job whose client waits for the whole reply.
         super().__init__(holding, worker, spec.stream or not (spec.waiter or spec.row))
+        self._is_streamed = spec.stream
         self._choices: list[_Choice] = []
         self._new_stream: Callable[[int], TextStream | _Relayed] | None = None
         self._sealed: list[Outgoing] = []
@@ -127,19 +128,23 @@ class TextAttempt(Attempt):
 
     def take(self, token: Token, now: float) -> bool:
         """Adds a token, and returns whether its choice is over, as it is after a stop string."""
-        index, is_streamed = token.id.choice, self.job.spec.stream
-        choice = self._choices[index]
+        choice = self._choices[index := token.id.choice]
         if choice.stream.finish_reason:
             return True
-        if choice.run is None:
+        if not self._has_published:
             self.trace.note_token()
         if not (choice.position or choice.token_ids):
             choice.began_at = now
         choice.token_ids.append(token.token_id)
-        choice.scores += token.scores
+        if token.scores:
+            choice.scores += token.scores
         choice.text += choice.stream.push(token.token_id, token.finish_reason) + token.text
         # Clients of a stream expect a chunk for each token.
-        if is_streamed or len(choice.token_ids) >= _MAX_TOKENS or len(choice.text) >= _MAX_CHARS:
+        if (
+            self._is_streamed
+            or len(choice.token_ids) >= _MAX_TOKENS
+            or len(choice.text) >= _MAX_CHARS
+        ):
             self._seal(index)
         if choice.stream.finish_reason:
             self._note_end()

@@ -79,15 +79,12 @@ class Publisher:
             await self._write(list(direct), [each for events in direct.values() for each in events])
 
     async def _write(self, attempts: list[Attempt], events: list[Outgoing]) -> None:
-        partition_of = {attempt.job.id: attempt.job.spec.partition for attempt in attempts}
-        by_partition: dict[int, list[Outgoing]] = {}
-        for event in events:
-            by_partition.setdefault(partition_of[event.id], []).append(event)
-        writes = [
-            self._write_to(number, [a for a in attempts if a.job.spec.partition == number], some)
-            for number, some in by_partition.items()
-        ]
-        await (writes[0] if len(writes) == 1 else asyncio.gather(*writes))
+        partitions = {attempt.job.spec.partition for attempt in attempts}
+        if len(partitions) > 1:
+            groups = ([a for a in attempts if a.job.spec.partition == n] for n in partitions)
+            await asyncio.gather(*(self._write(some, _events_of(some, events)) for some in groups))
+        elif events:
+            await self._write_to(partitions.pop(), attempts, events)
 
     async def _write_to(
         self, partition: int, attempts: list[Attempt], events: list[Outgoing]
@@ -104,3 +101,8 @@ class Publisher:
             logger.warning("%d jobs will resume from the log: %s", len(attempts), error)
             for attempt in attempts:
                 self._on_lost(attempt)
+
+
+def _events_of(attempts: list[Attempt], events: list[Outgoing]) -> list[Outgoing]:
+    ids = {attempt.job.id for attempt in attempts}
+    return [event for event in events if event.id in ids]

@@ -23,6 +23,7 @@ class TextStream:
         self.stop_reason: str | int | None = None
         self._tokenizer = tokenizer
         self._sampling = sampling
+        self._skips_special = sampling.skip_special_tokens
         self._count = 0
         # Where tokens stand for bytes, those after a whole character decode the same without it.
         self._needs_context = not isinstance(tokenizer.decoder, decoders.ByteLevel)
@@ -30,7 +31,7 @@ class TextStream:
         if self._decode(self._context).endswith(_UNFINISHED):
             self._context = []
         self._undecoded: list[int] = []
-        self._stops = StopFinder(sampling)
+        self._stops = StopFinder(sampling) if sampling.stop else None
 
     def push(self, token_id: int, finish_reason: FinishReason | None = None) -> str:
         """The text that this token releases. `finish_reason` is the engine's, on its last token."""
@@ -43,22 +44,23 @@ class TextStream:
 
     def flush(self, finish_reason: FinishReason | None) -> str:
         self.finish_reason = finish_reason
-        final, may_stop = finish_reason is not None, self._count > self._sampling.min_tokens
-        text = self._stops.push(self._new_text(final), final, may_stop)
-        if self._stops.found:
-            self.finish_reason, self.stop_reason = "stop", self._stops.found
+        text = self._new_text(final := finish_reason is not None)
+        if self._stops:
+            text = self._stops.push(text, final, self._count > self._sampling.min_tokens)
+            if self._stops.found:
+                self.finish_reason, self.stop_reason = "stop", self._stops.found
         return text
 
     def _decode(self, token_ids: list[int]) -> str:
-        skips_special = self._sampling.skip_special_tokens
-        return self._tokenizer.decode(token_ids, skips_special) if token_ids else ""
+        return self._tokenizer.decode(token_ids, self._skips_special) if token_ids else ""
 
     def _new_text(self, final: bool) -> str:
-        known, text = self._decode(self._context), self._decode(self._context + self._undecoded)
+        text = self._decode(self._context + self._undecoded)
         if text.endswith(_UNFINISHED) and not final and len(self._undecoded) < _MAX_HELD_TOKENS:
             return ""
-        fresh = text[len(known) :] if text.startswith(known) else self._decode(self._undecoded)
-        if fresh and self._needs_context:
-            self._context = self._undecoded
+        if self._needs_context:
+            known = self._decode(self._context)
+            text = text[len(known) :] if text.startswith(known) else self._decode(self._undecoded)
+            self._context = self._undecoded if text else self._context
         self._undecoded = []
-        return fresh
+        return text

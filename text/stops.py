@@ -22,8 +22,6 @@ class StopFinder:
 
     def push(self, fresh: str, final: bool, may_stop: bool = True) -> str:
         """Adds text, and returns what can be released. Push no more once a stop is `found`."""
-        if not self._stops:
-            return fresh
         text = self._held + fresh
         settled, stretches = self._answer_in(text, fresh, final)
         if may_stop and (match := self._first_match(text, stretches)):

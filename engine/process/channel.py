@@ -1,11 +1,12 @@
 """The messages between a worker and its engine's process, over a private socket pair."""
 
+import copyreg
 import pickle
 from typing import Any, NamedTuple
 
 from ...core.ledger import Ledger
 from ...schemas.flows import Flow, Standing
-from ..interface import SequenceId
+from ..interface import SequenceId, Token
 
 HEADER_BYTES = 4
 
@@ -36,6 +37,11 @@ class OnTrial(NamedTuple):
 
 
 Command = Add | Abort | Move | SetShares
+
+
+# A report has one of each for every token, and a named tuple's own constructor runs in Python.
+for _kind in (SequenceId, Token):
+    copyreg.pickle(_kind, lambda each: (tuple.__new__, (type(each), tuple(each))))
 
 
 def frame(message: object) -> bytes:
