@@ -1,51 +1,30 @@
 """The steps by which every adapter turns its request into token ids and sampling settings."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from msgspec import structs
 
 from ..schemas.bodies.requests import GenerationRequest, SamplingParams, TextRequest
 from ..schemas.errors import ContextExceeded, invalid
-from ..schemas.inference.images import Image
-from ..schemas.inference.sampling import Sampling
 from ..schemas.reply_options import ReplyOptions
-from ..schemas.wire import Capacity, PoolingSettings, Preamble
+from ..schemas.wire import VERSION, Capacity, Ticket
 from ..text.model import Model
 from ..text.prompts.control_tokens import encode_prompt
 from ..text.tokens import TooManyTokens, check_ids, encode, encode_end, require_tokenizer
 from .settings import RenderFlags, RouteSettings, resolve
 
 
-@dataclass(frozen=True, slots=True)
-class Rendered:
-    """A request with nothing of its protocol left in it."""
+class Rendered(Ticket, frozen=True):
+    """A request with nothing of its protocol left in it: a ticket that has no id yet."""
 
-    prompts: list[list[int]]
-    sampling: Sampling
-    n: int
-    options: ReplyOptions = field(default_factory=ReplyOptions)
-    cache_salt: str | None = None
-    # What `sampling.grammar` was made from, as in `structured_outputs`.
-    constraint: dict[str, Any] | None = None
-    # The job fails if an upstream's answer does not fit `constraint`.
-    is_strict: bool = False
-    # With images or in chat mode, the request as an upstream needs it.
-    chat: dict[str, Any] | None = None
-    preamble: Preamble | None = None
-    pool: PoolingSettings | None = None
-    images: list[Image] | None = None
     # A hash that all turns of its conversation have in common.
     conversation: int | None = None
 
     @property
     def needs_ticket(self) -> bool:
         return self.options != ReplyOptions() or self.sampling.logprobs is not None
-
-
-TICKET_FIELDS = tuple(each.name for each in fields(Rendered) if each.name != "conversation")
 
 
 def context_for(model: Model, workers: Collection[Capacity]) -> int:
@@ -112,6 +91,8 @@ class Renderer:
         )
         bound = settings.constraint
         return Rendered(
+            VERSION,
+            "",
             prompts,
             sampling,
             params.n or 1,

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from msgspec.structs import astuple
+
 from ...protocols.adapter import Adapter, JobOptions, StoredJobs
-from ...protocols.rendering import TICKET_FIELDS, Rendered
+from ...protocols.rendering import Rendered
 from ...schemas import wire
 from ...schemas.bodies.requests import GenerationRequest, JobRequest, StreamOptions
 from ...schemas.errors import invalid
@@ -146,13 +148,12 @@ def _webhook_problem(url: str, caller: Caller) -> str | None:
 def prepare_retry(caller: Caller, found: Found, ticket: wire.Ticket, now: float) -> PreparedJob:
     """A job with the same prompt, settings and seed, and any `start_at` that is still to come."""
     spec, url = found.job.spec, found.job.spec.webhook_url
-    content = {name: getattr(ticket, name) for name in TICKET_FIELDS}
     return PreparedJob(
         caller=caller,
         model=found.model,
         url=spec.url,
         priority=cap(0 if spec.demoted else spec.priority, caller.settings),
-        rendered=Rendered(**content),
+        rendered=Rendered(*astuple(ticket)),
         ttl_s=None if spec.has_lanes_ttl else spec.ttl_s,
         timeout_s=spec.timeout_s,
         stream=spec.stream,

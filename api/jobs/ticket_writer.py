@@ -4,11 +4,12 @@ import asyncio
 from dataclasses import dataclass
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from ...broker.control import Control
 from ...broker.status import LogStatus
 from ...broker.tickets import Tickets
 from ...core.partitions.layout import Address
-from ...protocols.rendering import TICKET_FIELDS
 from ...schemas import wire
 from ...schemas.inference.pooling import FLOAT_BYTES
 from ...schemas.jobs import HORIZON_S, MAX_LIFE_S
@@ -39,13 +40,11 @@ class TicketWriter:
     ) -> wire.Accepted:
         """Writes the ticket. The job exists only once the returned event has been published."""
         rendered, job_id = job.rendered, address.id
-        content = {name: getattr(rendered, name) for name in TICKET_FIELDS}
+        ticket = replace(rendered, id=job_id, conversation=None)
         if generation := job.caller.generation:
             # The prefix cache goes by name, and must not tell of an earlier tenant's prompts.
-            content["cache_salt"] = sha256(
-                wire.encode([generation, rendered.cache_salt])
-            ).hexdigest()
-        ticket = wire.Ticket(wire.VERSION, job_id, **content)
+            salt = sha256(wire.encode([generation, rendered.cache_salt])).hexdigest()
+            ticket = replace(ticket, cache_salt=salt)
         record, pool = wire.encode(ticket), _pool_shape(job, lane)
         if pool and pool.in_file:
             require_store(self.files)

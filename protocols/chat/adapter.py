@@ -1,6 +1,5 @@
 """Chat completions: the protocol that others for conversations translate into."""
 
-import dataclasses
 import zlib
 
 from msgspec import structs
@@ -40,7 +39,7 @@ class Chat(Adapter[ChatRequest]):
         options = structs.replace(rendered.options, ignored_content=conversation.left_out)
         if tool_set := request.tool_set:
             options = tool_set.add_to_options(options)
-        return dataclasses.replace(
+        return structs.replace(
             rendered, options=options, conversation=_conversation_hash(request.messages)
         )
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from msgspec import structs
+
 from ...schemas.bodies.conversation import ToolFields
 from ...schemas.reply_options import ReplyOptions
 from ...text.constraints.enforcement import SchemaEnforcer
@@ -85,4 +87,4 @@ def render_prompt(renderer: Renderer, request: ChatRequest, conversation: Conver
         ignored_keywords=header_names(enforcer.dropped),
     )
     rendered = renderer.finish(request, request, settings, [prompt], options)
-    return dataclasses.replace(rendered, preamble=plan.preamble, images=images)
+    return structs.replace(rendered, preamble=plan.preamble, images=images)

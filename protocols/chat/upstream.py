@@ -4,13 +4,14 @@ The server then applies its own template and parsers, and counts the tokens.
 """
 
 import base64
-import dataclasses
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import groupby
 from typing import Any
+
+from msgspec import structs
 
 from ...schemas.bodies.conversation import ContentPart, ImagePart
 from ...schemas.bodies.replies import Json
@@ -79,7 +80,7 @@ def render_messages(
         request, request, settings, [_estimated_prompt(renderer, chat)], options
     )
     is_strict = bool((given := constraint_of(request)) and given.is_strict)
-    return dataclasses.replace(rendered, chat=chat, constraint=constraint, is_strict=is_strict)
+    return structs.replace(rendered, chat=chat, constraint=constraint, is_strict=is_strict)
 
 
 def _messages(renderer: Renderer, conversation: Conversation) -> list[Json]:

@@ -83,7 +83,7 @@ def pooling_of(renderer: Renderer) -> Pooling:
 def rendered(
     inputs: list[list[int]], pool: wire.PoolingSettings, options: ReplyOptions
 ) -> Rendered:
-    return Rendered(inputs, Sampling(max_tokens=0), n=1, options=options, pool=pool)
+    return Rendered(wire.VERSION, "", inputs, Sampling(max_tokens=0), options=options, pool=pool)
 
 
 def rows_of(source: Source) -> np.ndarray:

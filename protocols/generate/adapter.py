@@ -1,8 +1,8 @@
 """Takes token ids as they are, and writes the reply as token ids."""
 
-import dataclasses
 from typing import Literal
 
+from msgspec import structs
 from pydantic import ConfigDict, Field
 
 from ...schemas.bodies.body import Body, TokenIds
@@ -113,4 +113,4 @@ class Generate(Adapter[GenerateRequest]):
         check_image_limits(field := "features.kwargs_data.image", len(files))
         image_files = [inspect_image(field, decode_base64(field, each)) for each in files]
         images = locate_images(renderer.model.vision, "token_ids", prompts[0], image_files)
-        return dataclasses.replace(rendered, images=images)
+        return structs.replace(rendered, images=images)

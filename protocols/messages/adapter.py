@@ -60,7 +60,7 @@ class Messages(Adapter[MessagesRequest]):
             hides_thoughts=is_off or is_omitted,
             signs_thoughts=is_omitted and not is_off,
         )
-        return dataclasses.replace(rendered, options=options)
+        return replace(rendered, options=options)
 
     def count(self, renderer: Renderer, request: MessagesRequest) -> Json:
         require_tokenizer(renderer.model)

@@ -1,6 +1,5 @@
 """Renders a Responses request as a chat, with the history that it names."""
 
-import dataclasses
 from collections.abc import Callable
 
 from fastapi import FastAPI, Request
@@ -95,7 +94,7 @@ class Responses(Adapter[ResponsesRequest]):
         settings = repeated_settings(request, configuration, rendered.sampling)
         options = configuration.tool_set.add_to_options(rendered.options)
         options = replace(options, response=settings, items=items)
-        return dataclasses.replace(rendered, options=options)
+        return replace(rendered, options=options)
 
     def reply(self, source: Source) -> Json:
         return whole_response(source)
