@@ -2,6 +2,8 @@
 
 import io
 import time
+from contextlib import suppress
+from datetime import date, timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -102,13 +104,15 @@ def audit(client: "Client", **query: Any) -> None:
 
 
 def _expiry(text: str) -> float:
-    from ...schemas.bodies.accounts import end_of_day
     from ...schemas.units import seconds_in
 
     if (span_s := seconds_in(text)) is not None:
         return time.time() + span_s
+    with suppress(ValueError, OverflowError):
+        # By the calendar, since a day on which the clocks change is not 24 hours long.
+        text = f"{date.fromisoformat(text.strip()) + timedelta(days=1)}T00:00"
     try:
-        return times.local_time(end_of_day(text), time.time())
+        return times.local_time(text, time.time())
     except ValueError:
         forms = "a day such as 2027-06-30, a time such as 2027-06-30T18:00, or a span such as 90d"
         raise click.BadParameter(f"it must be {forms}", param_hint="--expires-at") from None

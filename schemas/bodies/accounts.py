@@ -1,6 +1,6 @@
 """The bodies and replies of the routes for the policy, tenants, keys and budgets."""
 
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
@@ -11,22 +11,11 @@ from .requests import OwnBody
 KeyStatus = Literal["active", "expired", "revoked"]
 
 
-def end_of_day(text: str) -> str:
-    """For an ISO 8601 date, the midnight that ends it, without a zone. Other text stays as it is.
-
-    It goes by the calendar, since a day on which the clocks change is not 24 hours long.
-    """
-    try:
-        return f"{date.fromisoformat(text.strip()) + timedelta(days=1)}T00:00"
-    except (ValueError, OverflowError):
-        return text.strip()
-
-
 def _as_expiry(value: object) -> object:
     if not isinstance(value, str):
         return value
     try:
-        when = datetime.fromisoformat(end_of_day(value))
+        when = datetime.fromisoformat(value.strip())
     except ValueError:
         raise ValueError("it must be Unix seconds, or a time such as 2027-06-30T18:00Z") from None
     return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
@@ -48,8 +37,7 @@ class KeyRequest(OwnBody):
         | None
     ) = Field(
         default=None,
-        description="Unix seconds, a time in ISO 8601, or the last day on which the key works. "
-        "Without a zone, in UTC.",
+        description="Unix seconds, or a time in ISO 8601, by default in UTC. A date is its start.",
     )
 
 
