@@ -79,6 +79,7 @@ class MapCall:
             return frame.extended(table.answered(tuple).columns, [], [])
         try:
             folder = Path(self.progress_dir or self._cache_folder(spec, list(texts.values())))
+            folder = folder.expanduser()
             with Run(spec, source, folder, url=self.url, fresh=self.fresh) as run:
                 made = self._answered(run, service, frame, schedule)
         except FatalError as error:

@@ -83,6 +83,7 @@ def encoding_of(file: IO[bytes]) -> str:
     start = file.read(4)
     if start.startswith((b"PK\3\4", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")):
         raise UnreadableText("The file is Parquet, compressed or a workbook, not text.")
+    # Detectors that go by statistics misread short texts, and UTF-8 whose first accent comes late.
     # UTF-16 without a byte order mark is often valid UTF-8, so only one of the two is offered.
     unicode = json.detect_encoding(start[:2]).upper()
     # Latin-1 takes any bytes, which keeps the library from guessing further.

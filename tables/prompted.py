@@ -245,10 +245,8 @@ class PromptedTable:
 
         JSON that is cut off does not parse, and so fails anyway.
         """
-        if (
-            finish_reason_of(result) != "length"
-            or getattr(self.answers, "schema", None) is not None
-        ):
+        is_text = isinstance(self.answers, TextAnswers) and self.answers.schema is None
+        if not is_text or finish_reason_of(result) != "length":
             return None
         usage = reply_of(result).get("usage") or {}
         used = usage.get("completion_tokens", self.max_tokens)

@@ -17,8 +17,8 @@ from ..table import MAX_LINE_CHARS
 
 MAX_FILE_BYTES = 200 * 10**6
 MAX_PAGES = 2000
-# Of a Word file's XML, once unpacked. Its pictures are never opened.
-MAX_XML_BYTES = 40 * 10**6
+# Of a Word file's XML, once unpacked. A megabyte takes about a second and 55 MB of memory to read.
+MAX_XML_BYTES = 25 * 10**6
 
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 # A soft hyphen, a byte order mark, and a terminal's colour code.

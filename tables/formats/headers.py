@@ -99,7 +99,8 @@ class HeaderSearch:
 
         notes = []
         if not header.is_given and (left_out := sum(bool(width(c)) for _, c in header.above)):
-            notes.append(f"line {header.line} is the header; {left_out} rows above it are left out")
+            above = "1 row above it is" if left_out == 1 else f"{left_out} rows above it are"
+            notes.append(f"line {header.line} is the header; {above} left out")
         return Table(names, below(), is_delimited, has_platform_line_ends=True, notes=notes)
 
     def _matches(self, cells: list[Cell]) -> int:

@@ -125,7 +125,7 @@ def test_a_pdf_gives_whole_words_and_what_was_typed_into_its_form(tmp_path):
         ("picture.txt", b"GIF89a\1\0\1\0", "unreadable_file", "kind of text"),
         ("print.html", sample("form.pdf"), "unreadable_file", "kind of text"),
         ("mixed.txt", "é ".encode() + b"\xe9", "unreadable_file", "not all UTF-8"),
-        ("bomb.docx", zip_bomb, "file_too_large", "40 MB of XML"),
+        ("bomb.docx", zip_bomb, "file_too_large", "25 MB of XML"),
         ("long.pdf", lambda: joined(blank_pages=2001), "file_too_large", "2,000 pages"),
         ("long.txt", lambda: b"a" * (2**24 + 1), "file_too_large", "16,777,216 characters"),
     ],

@@ -50,7 +50,7 @@ def test_a_workbook_with_an_unnamed_index_keeps_its_rows():
     "top", ["Text\n", "Text,\n", "Text, June\n", "Exported;2026-06-01\n", 'A "big\n']
 )
 def test_rows_above_the_header_are_counted_aloud(top):
-    note = "line 2 is the header; 1 rows above it are left out"
+    note = "line 2 is the header; 1 row above it is left out"
     assert noted(f"{top}id;text\n1;a\n2;b") == (["a", "b"], note)
 
 
