@@ -8,7 +8,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from ...api.store_errors import in_store, store_refusal
-from ...schemas.batches import BatchState
+from ...schemas.batches import BatchState, Phase
 from ...schemas.bodies.reports import AnsweredRows, RowSummary
 from ...schemas.errors import Refusal
 from ...store.batch_archive import FoundBatch
@@ -35,10 +35,10 @@ class LocalReport(NamedTuple):
     recipe: Recipe
     table: LocalTable
     results: tasks.Results
-    # As of those results.
-    batch: BatchState
+    # Every row had run when those results were read.
+    is_complete: bool = False
     # The answers were in a file that has been deleted.
-    lacks_output: bool
+    lacks_output: bool = False
 
     @property
     def parts(self) -> tuple[RunSpec, Path, tasks.Results]:
@@ -66,21 +66,17 @@ class Answers:
         recipe = await self.stored.recipe(spec.namespace, spec.input_file_id)
         table = await self.stored.fetch_table(spec.namespace, spec.input_file_id, workspace.folder)
         if not found.batch.ended:
-            try:
-                await self._fetch_so_far(found, path)
-                return LocalReport(recipe, table, tasks.Results(path, _NOT_YET), found.batch, False)
-            except OSError as error:
-                # A batch's working files go as it ends.
-                found = await self.batches.find(spec.namespace, spec.id)
-                if not found.batch.ended:
-                    raise store_refusal(error, "The results could not be read") from None
+            if await self._fetch_so_far(found, path):
+                return LocalReport(recipe, table, tasks.Results(path, _NOT_YET))
+            found = await self.batches.find(spec.namespace, spec.id)
         batch = found.batch
         await self.stored.fetch_kept(batch, path)
         gone = await in_store(lambda: self._add_published(batch, path))
         missing = _DELETED
         if batch.errors:
             missing = {"code": batch.errors[0].code, "message": batch.errors[0].message}
-        return LocalReport(recipe, table, tasks.Results(path, missing), batch, "output" in gone)
+        results, is_complete = tasks.Results(path, missing), batch.phase is Phase.COMPLETED
+        return LocalReport(recipe, table, results, is_complete, lacks_output="output" in gone)
 
     async def write(self, found: FoundBatch, workspace: Workspace, output: Path) -> LocalReport:
         """Writes the table with its answers so far, in the format that `output` is named for."""
@@ -122,14 +118,21 @@ class Answers:
         finally:
             asyncio.get_running_loop().call_later(remember_s, self._counting.pop, found.batch.id)
 
-    async def _fetch_so_far(self, found: FoundBatch, path: Path) -> None:
+    async def _fetch_so_far(self, found: FoundBatch, path: Path) -> bool:
+        """False if the batch has ended meanwhile, which takes its working files away."""
         await self.stored.fetch_kept(found.batch, path)
-        pieces = await self.batches.pieces(found)
-        with await asyncio.to_thread(path.open, "ab") as file:
-            for kind in _KINDS:
-                chunks = results_so_far(self.stored.files, self.rows[found.model], pieces, kind)
-                async for chunk in chunks:
-                    await asyncio.to_thread(file.write, chunk)
+        pieces, spec = await self.batches.pieces(found), found.batch.spec
+        try:
+            with await asyncio.to_thread(path.open, "ab") as file:
+                for kind in _KINDS:
+                    chunks = results_so_far(self.stored.files, self.rows[found.model], pieces, kind)
+                    async for chunk in chunks:
+                        await asyncio.to_thread(file.write, chunk)
+        except OSError as error:
+            if (await self.batches.find(spec.namespace, spec.id)).batch.ended:
+                return False
+            raise store_refusal(error, "The results could not be read") from None
+        return not pieces[0].ended
 
     def _add_published(self, batch: BatchState, path: Path) -> list[str]:
         """Appends an ended batch's files to `path`, and returns the kinds that are gone. Blocks."""

@@ -17,7 +17,6 @@ from ...api.http.outgoing import json_response, until_disconnect
 from ...api.jobs.idempotency import Idempotency
 from ...api.openapi import takes
 from ...protocols.adapter import PageLimit
-from ...schemas.batches import Phase
 from ...schemas.bodies.replies import Json
 from ...schemas.bodies.reports import (
     AnsweredRows,
@@ -212,5 +211,5 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, _Result])
 def _stem(report: LocalReport) -> str:
     """The name of a report's download, without anything that could make it a path."""
     stem = re.sub(r"[\\/\x00-\x1f\x7f]", "_", report.table.filename)
-    ending = "answers" if report.batch.phase is Phase.COMPLETED else "answers-partial"
+    ending = "answers" if report.is_complete else "answers-partial"
     return f"{PurePosixPath(stem).stem[:100]}-{ending}"

@@ -152,11 +152,8 @@ class Trials:
             shown = await workspace.call(READING, tasks.first_rows, *given, settings.rows)
         jobs = [each.job for each in outcomes if isinstance(each, Found)]
         lengths = [job.output_tokens for job in jobs if job.status is Status.COMPLETED]
-        lane, answer_tokens = (
-            jobs[0].spec.lane if jobs else None,
-            fmean(lengths) if lengths else None,
-        )
-        return Trial(**dict(shown), lane=lane, answer_tokens=answer_tokens)
+        lane = jobs[0].spec.lane if jobs else None
+        return Trial(**dict(shown), lane=lane, answer_tokens=fmean(lengths) if lengths else None)
 
     def _spec(self, caller: Caller, settings: ReportSettings) -> tuple[RunSpec, ServedModel]:
         name = settings.model or self.catalog.default(caller.settings, CHAT)

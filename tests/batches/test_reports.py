@@ -104,8 +104,10 @@ def test_a_report_gives_the_file_that_fairlane_run_gives(site, tmp_path):
         return (tmp_path / output).read_bytes()
 
     report = report_when(site.acme, start_report(site.acme, (tmp_path / "in.csv").read_bytes()))
-    assert content(site.acme, report).content == run("in.csv", "out.csv")
-    assert column(content(site.acme, report), "answer")[:3] == ["I WAS CHARGED TWICE", "'=1+1", ""]
+    whole = content(site.acme, report)
+    assert whole.content == run("in.csv", "out.csv")
+    assert whole.headers["content-disposition"] == 'attachment; filename="tickets-answers.csv"'
+    assert column(whole, "answer")[:3] == ["I WAS CHARGED TWICE", "'=1+1", ""]
     problems = {each["code"]: each["example"][:6] for each in report["summary"].pop("problems")}
     assert problems == {"no_answer": "line 5", "context_length_exceeded": "line 6"}
     counts = {"rows": 7, "answered": 4, "failed": 2, "skipped": 1}
@@ -265,6 +267,9 @@ def test_a_report_outlives_its_replica_and_its_upload_and_is_retried_and_deleted
     assert (rest["data"], rest["has_more"]) == ([], False)
     assert not list(site.folder.rglob(f"{report['input_file_id']}*"))
 
+    (recipe,) = site.folder.rglob(f"{retry['input_file_id']}.recipe")
+    recipe.write_text(recipe.read_text().replace('"tokenizer":"', '"tokenizer":"older'))
+    assert refusal(api.post(f"/v1/reports/{retry['id']}/retry"))[:2] == (409, "model_changed")
     (copy,) = site.folder.rglob(f"{retry['input_file_id']}.table")
     copy.write_text(table_of("one"))
     assert "damaged" in refusal(api.get(f"/v1/reports/{retry['id']}/content"))[2]
