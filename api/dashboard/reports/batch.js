@@ -68,8 +68,8 @@ function errorTable(place, rows) {
 export function batchPage({ batch, deleted, failedRows }, { queue }) {
   const { failed } = tally(batch), shown = failedRows?.value?.length;
   return card([nameOf(batch), " ", state(batch, queue.now)], cancelButton(batch),
-    deleted && actions(batch, deleted),
     progress(batch, queue.now),
+    deleted && actions(batch, deleted),
     facts([
       batch.tenant && ["Tenant", batch.tenant], ["Route", batch.endpoint], ...commonFacts(batch), ["Id", h("code", batch.id)],
       batch.retry_of && ["Retry of", link(["reports", "batches", batch.retry_of], {}, shortId(batch.retry_of))],

@@ -24,6 +24,11 @@ function name({ filename, purpose }) {
   return batch ? link(["reports", batch], {}, filename) : filename;
 }
 
+function kind({ filename, purpose }) {
+  if (purpose !== "batch_output") return KINDS[purpose][0];
+  return filename.endsWith("_errors.jsonl") ? "Errors" : "Results";
+}
+
 function actions(file, composer) {
   const about = `${file.filename} of ${dateTime(file.created_at)}`, path = `/v1/files/${file.id}`;
   const question = { title: `Delete ${about}?`, text: KINDS[file.purpose][1], action: "Delete file" };
@@ -43,7 +48,7 @@ export function fileList(list, place, composer) {
       label: "Files", rows: list.data, key: (file) => file.id,
       columns: [
         { title: "Name", class: "wide", cell: name },
-        { title: "Kind", width: "8.5rem", cell: (file) => KINDS[file.purpose][0] },
+        { title: "Kind", width: "8.5rem", cell: kind },
         { title: "Size", width: "6rem", cell: (file) => bytes(file.bytes) },
         { title: "Created", width: "9.5rem", cell: (file) => dateTime(file.created_at) },
         { title: "Kept until", width: "7rem", cell: (file) => date(file.expires_at) },

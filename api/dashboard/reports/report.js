@@ -64,8 +64,8 @@ function question({ prompt, system, fields, schema }) {
 export function reportPage({ report, rows, update }, { queue }, composer) {
   return [
     card([nameOf(report), " ", state(report, queue.now)], null,
-      h("div.row.spread", downloads(report), actions(report, composer)),
       progress(report, queue.now),
+      h("div.row.spread", downloads(report), actions(report, composer)),
       facts([
         ...commonFacts(report), ["Kept until", date(report.kept_until)],
         report.retry_of && ["Retry of", link(["reports", report.retry_of], {}, shortId(report.retry_of))],
