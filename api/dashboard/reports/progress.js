@@ -1,10 +1,9 @@
 // How far a report or a batch has come, in words and as a bar. A report is a batch with more fields.
 
-import { go } from "../shell/address.js";
 import { h } from "../shell/dom.js";
 import { count, dateTime, duration, plural, shortId } from "../shell/format.js";
-import { confirm, inform } from "../shell/notices.js";
-import { postOnce } from "../shell/outbox.js";
+import { confirm } from "../shell/notices.js";
+import { postAndOpen } from "../shell/outbox.js";
 import { post } from "../shell/service.js";
 import { badge, button } from "../shell/widgets.js";
 
@@ -78,9 +77,5 @@ export function cancelButton(batch) {
 
 export const pathOf = (batch) => (batch.is_report && !batch.tenant ? ["reports", batch.id] : ["reports", "batches", batch.id]);
 
-// Opens the report or batch that the request makes, unless its user has gone elsewhere meanwhile.
-export async function start(path, body, what) {
-  const from = location.hash, made = await postOnce(path, body, what, { isSlow: path.startsWith("/v1/reports") });
-  if (location.hash === from) go(pathOf(made));
-  else inform(`${what} has started.`);
-}
+// Makes a report or a batch, and opens it. A report's table is read first, which may take long.
+export const start = (path, body, what) => postAndOpen(path, body, what, pathOf, { isSlow: path.startsWith("/v1/reports") });
