@@ -26,9 +26,9 @@ from ..http.outgoing import (
     written,
 )
 from ..http.turns import LoopTurns
+from .describer import Describer
 from .lookup import Found
 from .preparer import Submitted
-from .reports import Reports
 from .results import Results
 from .sweeper import Sweeper
 from .watchers import Watchers
@@ -43,7 +43,7 @@ _ENTRIES_BEHIND, _ENTRIES_AT_ONCE = 32, 256
 @dataclass(frozen=True)
 class Replies:
     results: Results
-    reports: Reports
+    describer: Describer
     watchers: Watchers
     sweeper: Sweeper
     turns: LoopTurns
@@ -131,10 +131,10 @@ class Replies:
     async def _described(self, found: Found, with_result: bool) -> tuple[Json, dict[str, str]]:
         """The job, and the headers of its result if it has one."""
         if not (with_result and found.job.status is Status.COMPLETED):
-            return self.reports.job(found).model_dump(), {}
+            return self.describer.job(found).model_dump(), {}
         source = await self.results.source(found)
         result = await self.results.reply(source)
-        public = self.reports.job(found, reasoning_tokens_in(result)).model_dump()
+        public = self.describer.job(found, reasoning_tokens_in(result)).model_dump()
         return public | {
             "result": result,
             "ignored": source.options.ignored or None,
@@ -193,5 +193,5 @@ class Replies:
         refusal = failure_of(source.job.error)
         if refusal.code == "shed":
             refusal.reason = "capacity"
-            refusal.retry_after_s = self.reports.seconds_until_room(source.model.name)
+            refusal.retry_after_s = self.describer.seconds_until_room(source.model.name)
         return refusal

@@ -19,9 +19,9 @@ from ..http.auth import Auth
 from ..http.incoming import IdempotencyKey
 from ..http.outgoing import json_response
 from ..jobs.catalog import Catalog
+from ..jobs.describer import Describer
 from ..jobs.lookup import IdPrefix, Jobs
 from ..jobs.replies import Replies
-from ..jobs.reports import Reports
 from ..jobs.submitter import Submitter
 from ..openapi import takes
 from ..partitions.local import BY_ADMIN
@@ -30,7 +30,7 @@ logger = logging.getLogger("fairlane.api")
 
 
 def add_admin_job_routes(
-    app: FastAPI, auth: Auth, admins: Admins, catalog: Catalog, jobs: Jobs, reports: Reports
+    app: FastAPI, auth: Auth, admins: Admins, catalog: Catalog, jobs: Jobs, describer: Describer
 ) -> None:
     tags: list[Any] = ["Operating"]
 
@@ -73,7 +73,7 @@ def add_admin_job_routes(
         else:
             selection = Selection(tenant, lane, status, after=last, id_prefix=id_prefix)
             found = await jobs.page(selection, limit + 1)
-        page = [reports.job(each).model_dump() for each in found[:limit]]
+        page = [describer.job(each).model_dump() for each in found[:limit]]
         return json_response(page_of(page, [each.job.id for each in found], limit))
 
     @app.post("/admin/jobs/{job_id}/cancel", tags=tags)
@@ -83,7 +83,7 @@ def add_admin_job_routes(
         found = await jobs.find(None, job_id)
         await admins.audit(request, "job.cancel", id=job_id, tenant=found.job.spec.tenant)
         await jobs.cancel(found, BY_ADMIN)
-        return reports.job(found)
+        return describer.job(found)
 
 
 def add_dead_letter_routes(

@@ -15,7 +15,7 @@ from ...schemas.lanes import Lane
 from ...store.files import FileStore
 from ..control_copy import ControlCopy
 from ..http.admins import Admins
-from ..jobs.reports import Reports
+from ..jobs.describer import Describer
 from ..store_errors import in_store
 from ..store_identity import require_no_rival
 
@@ -29,7 +29,7 @@ def add_control_routes(
     admins: Admins,
     control: Control,
     member: Membership,
-    reports: Reports,
+    describer: Describer,
     files: FileStore,
     copy: ControlCopy,
 ) -> None:
@@ -52,13 +52,13 @@ def add_control_routes(
     ) -> WorkerReport:
         """A draining worker finishes its jobs, takes no more, and stays up."""
         admin, _ = await admins.read_post(request)
-        if reports.worker(worker_id) is None:
+        if describer.worker(worker_id) is None:
             raise Refusal(404, "worker_not_found", "There is no such live worker.")
         await admins.audit(request, f"worker.{action}", id=worker_id)
         await member.beat({worker_id: (drain := action == "drain")})
         logger.warning("%s: %s %s", admin, action, worker_id)
         for _ in range(int(_CONFIRM_S * 10)):
-            if (report := reports.worker(worker_id)) and report.draining == drain:
+            if (report := describer.worker(worker_id)) and report.draining == drain:
                 return report
             await asyncio.sleep(0.1)
         raise Refusal(504, "worker_silent", "The worker has not confirmed it; it may yet do so.")

@@ -55,7 +55,9 @@ def add_job_routes(
     @app.post("/v1/jobs/estimate", openapi_extra=takes(JobRequest), tags=["Jobs"])
     async def estimate_job(request: Request) -> JobEstimate:
         """Check a job and count its tokens, without queueing it."""
-        return replies.reports.estimate(await submitter.prepare_job(request, auth.caller(request)))
+        return replies.describer.estimate(
+            await submitter.prepare_job(request, auth.caller(request))
+        )
 
     @app.get(
         "/v1/jobs",

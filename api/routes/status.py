@@ -13,7 +13,7 @@ from ...telemetry.metrics import CONTENT_TYPE, Metrics, ReplicaState, Totals
 from ..http.auth import Auth
 from ..http.outgoing import json_response
 from ..jobs.catalog import Catalog
-from ..jobs.reports import Reports
+from ..jobs.describer import Describer
 
 # A replica that is further behind the log than this is better sent no requests.
 _READY_LAG_S = 2.0
@@ -40,11 +40,11 @@ def add_probe_routes(app: FastAPI, auth: Auth, status: LogStatus, views: Collect
         return {"status": "ready"}
 
 
-def add_report_routes(
+def add_status_routes(
     app: FastAPI,
     auth: Auth,
     catalog: Catalog,
-    reports: Reports,
+    describer: Describer,
     metrics: Metrics,
     replica: Callable[[], ReplicaState],
     ask_peers: Callable[[], Awaitable[dict[str, Totals]]] | None,
@@ -56,7 +56,7 @@ def add_report_routes(
 
     def reports_for(caller: Caller) -> list[ModelReport]:
         shown = shown_to(caller)
-        return [each for each in reports.models() if each.model in shown]
+        return [each for each in describer.models() if each.model in shown]
 
     @app.get("/v1/queue", tags=["Operating"])
     async def queue(request: Request) -> QueueReport:
@@ -79,10 +79,10 @@ def add_report_routes(
         shown = shown_to(auth.caller(request))
         models = [
             {"model": name, "points": list(each.history)}
-            for name, each in reports.activity.items()
+            for name, each in describer.activity.items()
             if name in shown
         ]
-        return json_response({"now": reports.status.now(), "models": models})
+        return json_response({"now": describer.status.now(), "models": models})
 
     @app.get("/metrics", response_class=PlainTextResponse, tags=["Operating"])
     async def get_metrics(request: Request) -> Response:
@@ -91,6 +91,6 @@ def add_report_routes(
         tenant = None if caller.settings.admin else caller.tenant
         if ask_peers:
             metrics.absorb(await ask_peers())
-        batches = {model: views.batches().values() for model, views in reports.views.items()}
+        batches = {model: views.batches().values() for model, views in describer.views.items()}
         text = metrics.exposition(reports_for(caller), batches, replica(), tenant)
         return Response(text, media_type=CONTENT_TYPE)

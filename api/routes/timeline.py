@@ -13,21 +13,21 @@ from ...schemas.errors import BrokerUnavailable, Refusal
 from ...schemas.wire import Route, Ticket
 from ...text.model import Model
 from ..http.auth import Auth
+from ..jobs.describer import Describer
 from ..jobs.lookup import Found, Jobs
-from ..jobs.reports import Reports
 from ..jobs.results import Results
 
 _SHOWN_PROMPT_TOKENS = 4000
 
 
 def add_timeline_routes(
-    app: FastAPI, auth: Auth, jobs: Jobs, reports: Reports, results: Results
+    app: FastAPI, auth: Auth, jobs: Jobs, describer: Describer, results: Results
 ) -> None:
     @app.get("/v1/jobs/{job_id}/timeline", tags=["Jobs"])
     async def get_timeline(request: Request, job_id: str, prompt: bool = False) -> Timeline:
         """What has happened to the job, and why it waits. `prompt` adds its prompt's end."""
         found = await jobs.find(auth.reader(request), job_id)
-        timeline = reports.timeline(found)
+        timeline = describer.timeline(found)
         if prompt and found.model.has_tokenizer:
             with suppress(Refusal, BrokerUnavailable):
                 ids = (await results.ticket(found)).prompts[0]
@@ -39,7 +39,7 @@ def add_timeline_routes(
     async def get_any_timeline(request: Request, job_id: str) -> Timeline:
         """Of any tenant's job, and never with its prompt or answer."""
         auth.require_admin(request)
-        return reports.timeline(await jobs.find(None, job_id))
+        return describer.timeline(await jobs.find(None, job_id))
 
     @app.get("/v1/jobs/{job_id}/inputs", tags=["Jobs"])
     async def list_inputs(

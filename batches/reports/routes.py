@@ -67,7 +67,7 @@ class _Download(FileResponse):
             await super().__call__(scope, receive, send)
 
 
-def add_table_routes(app: FastAPI, auth: Auth, bodies: Bodies, reports: ReportRegistry) -> None:
+def add_report_routes(app: FastAPI, auth: Auth, bodies: Bodies, reports: ReportRegistry) -> None:
     tags: list[Any] = ["Reports"]
     trials, answers = reports.trials, reports.answers
 

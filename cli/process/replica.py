@@ -15,11 +15,11 @@ from ...api.http.priority import PriorityHeader
 from ...api.http.sites import TrustedSites
 from ...api.http.turns import LoopTurns, RequestThreads, Threads
 from ...api.jobs.catalog import Catalog
+from ...api.jobs.describer import Describer
 from ...api.jobs.intake import Intake
 from ...api.jobs.lookup import Jobs
 from ...api.jobs.preparer import Preparer
 from ...api.jobs.replies import Replies
-from ...api.jobs.reports import Reports
 from ...api.jobs.results import Results
 from ...api.jobs.stored import Stored
 from ...api.jobs.submitter import Submitter
@@ -42,7 +42,7 @@ from ...api.routes.jobs import add_job_routes
 from ...api.routes.keys import add_audit_routes, add_key_routes
 from ...api.routes.partitions import add_partition_routes
 from ...api.routes.policy import PolicyEditor, add_policy_routes
-from ...api.routes.status import add_probe_routes, add_report_routes
+from ...api.routes.status import add_probe_routes, add_status_routes
 from ...api.routes.tenants import add_tenant_routes
 from ...api.routes.timeline import add_timeline_routes
 from ...api.routes.tokens import add_render_routes, add_token_routes
@@ -56,7 +56,7 @@ from ...batches.file_routes import add_file_routes
 from ...batches.registry import Batches
 from ...batches.reports.answers import Answers
 from ...batches.reports.registry import ReportRegistry
-from ...batches.reports.routes import add_table_routes
+from ...batches.reports.routes import add_report_routes
 from ...batches.reports.stored import ReportFiles
 from ...batches.reports.trials import Trials
 from ...batches.reports.workspaces import Workspaces
@@ -158,7 +158,7 @@ class Replica:
         self.sweeper = Sweeper(queues, views, events, control, member.roster)
         self._jobs = Jobs(self._catalog.models, self._directory, events.status)
         self._results = Results(log.tickets, self._files, readers)
-        self._reports = Reports(
+        self._describer = Describer(
             queues=queues,
             activity=self._activity,
             views=views,
@@ -166,7 +166,7 @@ class Replica:
             roster=member.roster,
             status=events.status,
         )
-        self._replies = Replies(self._results, self._reports, self.watchers, self.sweeper, turns)
+        self._replies = Replies(self._results, self._describer, self.watchers, self.sweeper, turns)
         self._stored = Stored(self._jobs, self._results, self._replies)
 
     def _wire_submitting(self, kafka: KafkaAccess | None) -> None:
@@ -257,7 +257,12 @@ class Replica:
 
     def _add_routes(self) -> None:
         app, log, auth, bodies, files = self.app, self._log, self.auth, self._bodies, self._files
-        catalog, jobs, replies, reports = self._catalog, self._jobs, self._replies, self._reports
+        catalog, jobs, replies, describer = (
+            self._catalog,
+            self._jobs,
+            self._replies,
+            self._describer,
+        )
         submitter, control, member = self._submitter, log.control, log.membership
         admins = Admins(auth, bodies, log.events.status, control)
         peers = self._directory.peers
@@ -279,18 +284,18 @@ class Replica:
         add_token_routes(app, auth, bodies, catalog, self._threads)
         add_file_routes(app, auth, files, self._threads)
         add_batch_routes(app, auth, bodies, batches, catalog, self._rows, files)
-        add_table_routes(app, auth, bodies, self._report_registry(batches))
+        add_report_routes(app, auth, bodies, self._report_registry(batches))
         add_probe_routes(app, auth, log.events.status, log.views.values())
         totals = peers and peers.totals
-        add_report_routes(app, auth, catalog, reports, self._metrics, self._state, totals)
+        add_status_routes(app, auth, catalog, describer, self._metrics, self._state, totals)
         editor = PolicyEditor(admins, self._relays.objection, self.sweeper.tend_queues)
         add_policy_routes(app, editor)
         add_tenant_routes(app, editor, self._budgets)
         add_dead_letter_routes(app, admins, jobs, submitter, replies)
-        add_control_routes(app, admins, control, member, reports, files, log.copy)
+        add_control_routes(app, admins, control, member, describer, files, log.copy)
         add_partition_routes(app, admins, log.client, member.roster, list(log.views))
-        add_admin_job_routes(app, auth, admins, catalog, jobs, reports)
-        add_timeline_routes(app, auth, jobs, reports, self._results)
+        add_admin_job_routes(app, auth, admins, catalog, jobs, describer)
+        add_timeline_routes(app, auth, jobs, describer, self._results)
         add_admin_batch_routes(app, admins, batches)
         add_key_routes(app, admins, control)
         add_audit_routes(app, admins, control)
@@ -327,7 +332,7 @@ class Replica:
     async def _keep_history(self) -> None:
         while True:
             for name, queue in self.queues.items():
-                now, lanes = self._log.events.status.now(), self._reports.queue(name).lanes
+                now, lanes = self._log.events.status.now(), self._describer.queue(name).lanes
                 self._activity[name].sample(now, lanes, queue.elsewhere.seen)
             await asyncio.sleep(SAMPLE_EVERY_S)
 

@@ -50,7 +50,8 @@ spec:
                 command: [sleep, "30"]
           resources:
             requests: {cpu: "1", memory: 512Mi}
-            limits: {memory: 2Gi}
+            # Three child processes that read tables may take 512 MiB each.
+            limits: {memory: 4Gi}
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

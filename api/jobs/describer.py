@@ -1,4 +1,4 @@
-"""The public picture of a job and of a queue."""
+"""Describes jobs, queues and workers as the routes show them."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ from .preparer import PreparedJob
 
 
 @dataclass(frozen=True)
-class Reports:
+class Describer:
     queues: Mapping[str, JobQueue]
     activity: Mapping[str, Activity]
     views: Mapping[str, Views]
