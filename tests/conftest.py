@@ -69,12 +69,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(MARK_BY_FIXTURE[fixture])
 
     # Files go to the workers in this order. With the long ones first, all finish at about one time.
+    # Those that use the browser stay together, so that a worker starts it only once.
+    def group(item):
+        return item.path.parent if item.path.parent.name == "dashboard" else item.path
+
     weights = Counter()
     for item in items:
         if limit := item.get_closest_marker("timeout"):
-            weights[item.path] += limit.args[0]
-        weights[item.path] += any(map(item.get_closest_marker, ("kafka", "real_model", "slow")))
-    items.sort(key=lambda item: -weights[item.path])
+            weights[group(item)] += limit.args[0]
+        weights[group(item)] += any(map(item.get_closest_marker, ("kafka", "real_model", "slow")))
+    items.sort(key=lambda item: -weights[group(item)])
 
 
 @pytest.fixture(scope="session")
