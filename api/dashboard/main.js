@@ -115,11 +115,12 @@ function paint(mayReorder) {
   const at = element === standIn ? null : href(current.place.path), isNewPage = at !== null && at !== drawnAt;
   document.title = `${VIEWS.get(name).title} · Fairlane`;
   drawSteadily(() => {
+    // First, since the view cannot take the focus until a question has closed.
+    draw(document.getElementById("notices"), notices(state.outage));
     if (element !== standIn) draw(standIn, []);
     if (element.parentNode !== main) main.replaceChildren(element);
     draw(document.getElementById("top"), header({ views: VIEWS, name, queue: state.queue, signOut }));
     draw(element, h("div.stack", nodes), { holdsLists: !mayReorder && !isNewPage });
-    draw(document.getElementById("notices"), notices(state.outage));
   }, isNewPage);
   // The keyboard starts at the top of a new page, unless that has put the focus somewhere itself.
   if (isNewPage && drawnAt && !document.activeElement.closest("form, nav")) main.focus({ preventScroll: true });

@@ -184,6 +184,7 @@ def test_a_key_is_kept_only_once_it_is_accepted_and_leaves_nothing_behind(page, 
     press(page, "Forget key")
     agree(page, "will not be sent")
     expect(page.get_by_label("API key")).to_have_value("")
+    expect(page.get_by_label("API key")).to_be_focused()
     assert page.evaluate("sessionStorage.length") == 0
     restore(page)
     sign_in(page, "odd-key")
