@@ -146,10 +146,21 @@ def _first_bodies(start: bytes, file_bytes: int) -> tuple[list[dict[str, Any]], 
 
 def _size(bodies: list[dict[str, Any]], rows: int, generates: bool) -> wire.BatchSize:
     prompt_tokens = fmean(sum(_tokens(body)) for body in bodies)
-    stated = (next(filter(None, map(body.get, _OUTPUT_LIMITS)), None) for body in bodies)
-    limits = [each for each in stated if isinstance(each, int | float) and 0 < each < 2**31]
-    max_tokens = round(fmean(limits)) if len(limits) == len(bodies) else None
-    return wire.BatchSize(rows, round(prompt_tokens), max_tokens if generates else 0)
+    if not generates:
+        return wire.BatchSize(rows, round(prompt_tokens), 0)
+    limits = [_count(body, *_OUTPUT_LIMITS) for body in bodies]
+    min_tokens = fmean(
+        limit if body.get("ignore_eos") is True else _count(body, "min_tokens")
+        for body, limit in zip(bodies, limits, strict=True)
+    )
+    max_tokens = round(fmean(limits)) if all(limits) else None
+    return wire.BatchSize(rows, round(prompt_tokens), max_tokens, round(min_tokens))
+
+
+def _count(body: dict[str, Any], *names: str) -> float:
+    """The first of these fields that holds a likely number of tokens, or 0."""
+    values = map(body.get, names)
+    return next((n for n in values if isinstance(n, int | float) and 0 < n < 2**31), 0)
 
 
 def _tokens(body: dict[str, Any]) -> Iterator[float]:

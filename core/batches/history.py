@@ -82,6 +82,8 @@ class History:
         self._number, self._current = 0, Load()
         self._waiting_s: dict[Flow, float] = {}
         self._ticked_at: float | None = None
+        # The time between the last two ticks.
+        self.tick_s = 0.0
 
     def backlogged_now(self) -> set[Flow]:
         lasting = {flow for flow, seconds in self._waiting_s.items() if seconds >= _BACKLOGGED_S}
@@ -100,7 +102,7 @@ class History:
         if not 0 <= elapsed_s <= _PRESENT_S:
             return
         self._waiting_s = {each: before.get(each, -elapsed_s) + elapsed_s for each in waiting}
-        fresh.seconds = elapsed_s
+        fresh.seconds = self.tick_s = elapsed_s
         fresh.waiting_s.update((flow, elapsed_s) for flow in waiting if flow in before)
         if workers and fresh.waiting_s:
             fresh.full_work, fresh.full_worker_s = sum(fresh.work.values()), workers * elapsed_s

@@ -16,7 +16,7 @@ from .windows import LEAD
 
 # The parts of its expected rates that a batch counts on: in the batch lane, in both lanes, and in
 # both at a time of day whose load has not been seen.
-_TRUST_BATCH_LANE, _TRUST_BOTH_LANES, _TRUST_UNSEEN = 0.95, 0.75, 0.6
+_TRUST_BATCH_LANE, _TRUST_BOTH_LANES, _TRUST_UNSEEN = 0.8, 0.6, 0.5
 # Rows stay in the batch lane if moving them would make them less than this many times as fast.
 _LEAST_GAIN = 1.05
 # A batch aims to end early by this part of its whole time, two rows' time, and these seconds.

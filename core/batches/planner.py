@@ -27,11 +27,14 @@ from .windows import urgency
 TICK_S = 0.5
 
 # Rows that wait in the standard lane cannot be taken back in time, so they are few: enough for this
-# long. That is at least the first number of rows, and at most the second or one for each slot.
-_WAITING_FOR_S, _WAITING_ROWS = 3 * TICK_S, (4, 32)
+# many ticks, but at least 4 rows, and at most 32 or one for each slot.
+_WAITING_TICKS, _WAITING_ROWS = 3, (4, 32)
 # A batch's own rows show their size once this many have completed. Until then no more than these
 # are in the standard lane at once, since the size is a guess.
 _SAMPLE_ROWS = 8
+# A batch is not called late if it would be in time at best: with answers this short, where their
+# length is a guess, and with workers this many times as fast, if they have never been full.
+_SHORT_OUTPUT, _UNTRIED_SPEED_UP = 32, 8
 # The weight of the latest job in a running mean.
 _LATEST = 0.05
 
@@ -68,8 +71,10 @@ class Planner:
         # For each batch, its rows that have not ended, by id.
         self._rows: dict[str, dict[str, JobState]] = {}
         # Running means: the output of a row that has no lower limit, and the time for a token.
-        self._output_tokens = 256.0
+        self._output_tokens, self._outputs_seen = 256.0, 0
         self._token_s: dict[Lane, float] = {}
+        # A worker's speed when they were last full.
+        self._full_speed: float | None = None
 
     def observe(self, job: JobState, event: wire.Event | None) -> None:
         spec = job.spec
@@ -93,6 +98,7 @@ class Planner:
         self._conditions = conditions
         waiting = [f for f in self._queue.backlog.flows() if f.lane not in conditions.paused]
         self._history.tick(now, conditions.workers, waiting)
+        self._full_speed = self._history.present.worker_speed or self._full_speed
 
     def moves(self, batches: Iterable[BatchState], now: float) -> Iterator[Move]:
         """The rows to move now. Each tenant's most urgent come first."""
@@ -124,9 +130,12 @@ class Planner:
     def _ends(self, own: list[BatchState], now: float) -> dict[str, float | None]:
         ends: dict[str, float | None] = {each.id: None for each in own}
         if spans := self._spans(own, now):
-            expected = expected_ends(list(map(self._pending, own)), spans, now)
-            for batch, end in zip(own, expected, strict=True):
-                if self._mean_row(batch):
+            likely, best = ([self._pending(b, at_best) for b in own] for at_best in (False, True))
+            expected = expected_ends(likely, spans, now)
+            soonest = expected if best == likely else expected_ends(best, spans, now)
+            for batch, end, at_best in zip(own, expected, soonest, strict=True):
+                is_in_doubt = at_best <= (batch.spec.finish_by or math.inf) < end
+                if self._mean_row(batch) and not is_in_doubt:
                     # One that gets too little runs until it has expired.
                     ends[batch.id] = min(end, batch.expires_at + 1)
         return ends
@@ -173,7 +182,9 @@ class Planner:
         except Refusal:
             return 0
         fewest, usual = _WAITING_ROWS
-        rows = math.ceil(rate * _WAITING_FOR_S / max(1.0, self._row_work(own[0])))
+        # A busy process ticks less often than it should.
+        work = rate * _WAITING_TICKS * max(TICK_S, self._history.tick_s)
+        rows = math.ceil(work / max(1.0, self._row_work(own[0])))
         most = min(max(fewest, rows), max(usual, self._conditions.slots))
         if (cap := self._settings(tenant).max_queued) is not None:
             jobs = queue.backlog.tenant_depth[tenant] + queue.elsewhere.tenant_depth[tenant]
@@ -183,7 +194,8 @@ class Planner:
     def _spans(self, own: list[BatchState], now: float) -> list[Span] | None:
         """None while no rows can run, or the workers' speed is unknown."""
         policy, paused, workers, _ = self._conditions
-        speed = self._history.present.worker_speed or self._queue.demand.least_speed
+        demand = self._queue.demand
+        speed = demand.worker_speed or self._full_speed or demand.least_speed
         if not (workers and speed) or Lane.BATCH in paused:
             return None
         # A batch without a deadline is given a quarter of a day, after which the present goes on.
@@ -212,30 +224,32 @@ class Planner:
         tenants = self._conditions.policy.tenants
         return tenants.get(tenant, _REMOVED if tenants else _ANYONE)
 
-    def _pending(self, batch: BatchState) -> Pending:
+    def _pending(self, batch: BatchState, at_best: bool = False) -> Pending:
         rows: float = batch.total - batch.completed - batch.failed
         if batch.phase is Phase.VALIDATING and batch.spec.size:
             rows = batch.spec.size.rows
         if batch.phase is Phase.VALIDATING or batch.parts:
             # The rates are those of the partitions that this process follows.
             rows *= self._queue.elsewhere.seen
-        row_work, rules = self._row_work(batch), self._queue.rules
+        row_work, rules = self._row_work(batch, at_best), self._queue.rules
         begun = (job for job in self._open([batch]) if job.began_at)
         done = (rules.work(j.prompt_tokens - j.cached_tokens, j.output_tokens) for j in begun)
         # However far a row has come, it may be a long one.
         work = rows * row_work - sum(min(each, 0.9 * row_work) for each in done)
-        row = self._mean_row(batch)
+        if at_best and self._full_speed is None:
+            work /= _UNTRIED_SPEED_UP
+        row = self._mean_row(batch, at_best)
         row_s = row.output * min(self._token_s.values(), default=0.0) if row else 0.0
         return Pending(batch.id, work, row_s, batch.starts_at, batch.spec.finish_by)
 
-    def _row_work(self, batch: BatchState) -> float:
-        row, rules = self._mean_row(batch), self._queue.rules
+    def _row_work(self, batch: BatchState, at_best: bool = False) -> float:
+        row, rules = self._mean_row(batch, at_best), self._queue.rules
         if row is None:
             return 0.0
         computed = (row.prompt - row.cached) * rules.prompt_token_cost
         return computed + row.output * rules.output_token_cost
 
-    def _mean_row(self, batch: BatchState) -> _Row | None:
+    def _mean_row(self, batch: BatchState, at_best: bool = False) -> _Row | None:
         size, count = batch.spec.size, batch.completed
         if count >= (_SAMPLE_ROWS if size else 1):
             totals = (batch.input_tokens, batch.cached_tokens, batch.output_tokens)
@@ -243,7 +257,8 @@ class Planner:
         if size is None:
             return None
         limit = math.inf if size.max_tokens is None else size.max_tokens
-        return _Row(size.prompt_tokens, 0, min(limit, self._output_tokens))
+        guess = min(self._output_tokens, _SHORT_OUTPUT) if at_best else self._output_tokens
+        return _Row(size.prompt_tokens, 0, max(size.min_tokens, min(limit, guess)))
 
     def _learn_from(self, job: JobState) -> None:
         spec, tokens = job.spec, job.output_tokens
@@ -251,7 +266,9 @@ class Planner:
             work = self._queue.rules.work(job.prompt_tokens - job.cached_tokens, tokens)
             self._history.fresh.job_work[spec.flow] += work
         elif job.choices[0].finish_reason == "stop" or tokens > self._output_tokens:
-            self._output_tokens += _LATEST * (tokens - self._output_tokens)
+            self._outputs_seen += 1
+            weight = max(_LATEST, 1 / self._outputs_seen)
+            self._output_tokens += weight * (tokens - self._output_tokens)
         if tokens and job.started_at and job.finished_at:
             token_s = (job.finished_at - job.started_at) / max(1, *job.positions)
             mean = self._token_s.get(spec.lane, token_s)

@@ -42,6 +42,8 @@ class BatchSize(Wire, frozen=True):
     prompt_tokens: int
     # None unless each row states a limit.
     max_tokens: int | None
+    # By `min_tokens` or `ignore_eos`.
+    min_tokens: int = 0
 
 
 class BatchCreated(BaseEvent, frozen=True, tag="batch_created"):

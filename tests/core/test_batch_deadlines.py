@@ -45,8 +45,8 @@ def test_only_what_a_cautious_rate_leaves_over_is_moved():
         batch = Pending("x", work, 0, 1002, 1002)
         return work_to_move([batch], [Span(math.inf, rates)], 0)[0]
 
-    assert moved(900, Rates(1, 1.2)) == moved(2900, Rates(1, 4)) == 0
-    assert moved(3100, Rates(1, 4)) == pytest.approx(100)
+    assert moved(750, Rates(1, 1.2)) == moved(2300, Rates(1, 4)) == 0
+    assert moved(2500, Rates(1, 4)) == pytest.approx(100)
     # Alone on the workers, it has nothing to gain.
     assert moved(9000, Rates(4, 4)) == 0
 
@@ -92,6 +92,14 @@ def test_a_batch_that_is_on_course_stays_in_its_lane():
     run.run(35)
     assert (batch.completed, feeder.moved[batch.id]) == (20, 0)
     assert batch.finished_at == pytest.approx(expected, abs=10)
+
+
+def test_a_batch_is_not_called_late_on_a_guess_at_its_answers_length():
+    run, feeder = site(rival_jobs=80)
+    batch = feeder.add("a", [RowSize(10, 2000)] * 10, run.now + 60)
+    assert feeder.forecast(batch) is None
+    feeder.reschedule(batch, run.now + 1)
+    assert feeder.forecast(batch) > run.now + 60
 
 
 @pytest.mark.parametrize(("settings", "most"), [({"max_lane": "batch"}, 0), ({"max_queued": 2}, 2)])

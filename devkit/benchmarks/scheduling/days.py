@@ -107,12 +107,16 @@ class _Feeder(SimulatedFeeder):
         """Flat out, the tenant has rows waiting in both lanes, and so gets all of its share."""
         if self.is_flat_out is None:
             return super().moves()
-        backlog, own = self.world.backlog, Flow(Lane.BATCH, TENANT)
-        flows = backlog.flows()
-        if own not in flows or not self.is_flat_out(self.world.now):
+        if not self.is_flat_out(self.world.now):
             return ()
-        moved = len(list(backlog.line(MOVED))) if MOVED in flows else 0
-        rows = islice(backlog.line(own), max(0, _HARDWARE.slots - moved))
+        world, own = self.world, Flow(Lane.BATCH, TENANT)
+        flows = world.backlog.flows()
+        moved = len(list(world.backlog.line(MOVED))) if MOVED in flows else 0
+        rows: Iterable[JobState] = ()
+        if own in flows:
+            rows = islice(world.backlog.line(own), max(0, _HARDWARE.slots - moved))
+        elif all(b.fed == b.total for b in self.batches.values() if b.spec.tenant == TENANT):
+            rows = (job for job in world.live.values() if job.spec.flow == own)
         return [Move(job, wire.Moved(job.id, 1, Lane.STANDARD, 9, job.spec.ttl_s)) for job in rows]
 
 
@@ -141,10 +145,10 @@ class Days:
         batch = self.feeder.add(TENANT, order.rows[:rows], order.finish_by)
         return self._watch(batch, order)
 
-    def by_script(self, order: Order, flat_out: Container[int]) -> Outcome:
-        """Runs a batch of endless rows until the order's deadline, flat out in these slices."""
+    def by_script(self, order: Order, flat_out: Container[int], rows: int | None) -> Outcome:
+        """Runs so many rows, or endless ones, until the deadline, flat out in these slices."""
         self.feeder.is_flat_out = lambda now: order.slice_at(now) in flat_out
-        return self._watch(self.feeder.add(TENANT, order.rows), order)
+        return self._watch(self.feeder.add(TENANT, order.rows[:rows]), order)
 
     def _watch(self, batch: BatchState, order: Order) -> Outcome:
         waits = self.world.results[CHAT].first_token_s

@@ -2,7 +2,8 @@
 
 At each batch's start the simulation is forked, to see with hindsight what could be done by its
 deadline on the same traffic: in the plain batch lane, and flat out in both lanes. The batch then
-gets 30 to 100% of the rows that were done flat out, so the tenant's share can meet every deadline.
+gets 30 to 100% of the rows that were done flat out. A batch's last rows leave slots empty, so the
+largest are played flat out once more, to see whether the tenant's share can really meet them.
 """
 
 import multiprocessing
@@ -18,7 +19,7 @@ from ....schemas.lanes import Lane
 from ..rig import Rig, console
 from .days import DAY_S, MOVED, SLICES, TENANT, Days, Order, Outcome, orders
 
-_SEEDS = [int(each) for each in os.environ.get("SEEDS", "10 11 12 13").split()]
+_SEEDS = [int(each) for each in os.environ.get("SEEDS", "20 21 22 23").split()]
 _DAYS = 3.5
 
 
@@ -27,6 +28,7 @@ class Case(NamedTuple):
 
     starts_at: float
     rows: int
+    can_be_met: bool
     is_met: bool
     # Whether its first forecast said so. None if there was none.
     was_on_track: bool | None
@@ -45,10 +47,12 @@ def cases(seed: int, days: float) -> Iterator[Case]:
         rows = max(1, int(order.demand * flat_out.completed.total()))
         undone = max(0, rows - plain.completed.total())
         fewest = _fewest_moved(run, order, undone, plain, flat_out) if undone else 0.0
+        best = _replay(run, order, range(SLICES), rows) if order.demand > 0.85 else flat_out
         ours = run.with_deadline(order, rows)
         yield Case(
             starts_at=order.starts_at,
             rows=rows,
+            can_be_met=max(best.completed.total(), ours.completed.total()) >= rows,
             is_met=ours.completed.total() == rows,
             was_on_track=ours.first_forecast <= order.finish_by if ours.first_forecast else None,
             # A late batch may move all the rest.
@@ -59,11 +63,11 @@ def cases(seed: int, days: float) -> Iterator[Case]:
         )
 
 
-def _replay(run: Days, order: Order, flat_out: Collection[int]) -> Outcome:
+def _replay(run: Days, order: Order, flat_out: Collection[int], rows: int | None = None) -> Outcome:
     """What would come of going flat out in these slices. A fork leaves the run as it is."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
-    fork = context.Process(target=lambda: theirs.send(run.by_script(order, flat_out)))
+    fork = context.Process(target=lambda: theirs.send(run.by_script(order, flat_out, rows)))
     fork.start()
     theirs.close()
     outcome = ours.recv()
@@ -119,6 +123,7 @@ def _totals(found: list[Case]) -> dict[str, object]:
     moved, fewest = sum(each.moved for each in found), sum(each.fewest for each in found)
     return {
         "Deadlines": len(found),
+        "The tenant's share can meet": sum(each.can_be_met for each in found),
         "Met in the plain batch lane": sum(not each.undone for each in found),
         "Met": sum(each.is_met for each in found),
         "First forecast was right": sum(each.was_on_track == each.is_met for each in found),
