@@ -145,8 +145,8 @@ def _webhook_problem(url: str, caller: Caller) -> str | None:
     return webhook.objection(url)
 
 
-def prepare_retry(caller: Caller, found: Found, ticket: wire.Ticket, now: float) -> PreparedJob:
-    """A job with the same prompt, settings and seed, and any `start_at` that is still to come."""
+def prepare_retry(caller: Caller, found: Found, ticket: wire.Ticket) -> PreparedJob:
+    """A job with the same prompt, settings, seed and `start_at`."""
     spec, url = found.job.spec, found.job.spec.webhook_url
     return PreparedJob(
         caller=caller,
@@ -163,7 +163,7 @@ def prepare_retry(caller: Caller, found: Found, ticket: wire.Ticket, now: float)
         retry_of=spec.id,
         stated_max_tokens=spec.stated_max_tokens,
         webhook_url=url if url and not _webhook_problem(url, caller) else None,
-        start_at=spec.start_at if spec.start_at and spec.start_at > now else None,
+        start_at=spec.start_at,
     )
 
 

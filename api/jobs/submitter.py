@@ -90,7 +90,7 @@ class Submitter:
         submission, _ = await self._parse_job(
             request, caller, await self.bodies.read(request), None
         )
-        return self._fit_to_log(await self.preparer.prepare(submission))
+        return self._schedule(await self.preparer.prepare(submission))
 
     async def retry(self, caller: Caller, found: Found, key: str | None) -> Found:
         async def prepare() -> PreparedJob:
@@ -101,7 +101,7 @@ class Submitter:
             if found.job.spec.fingerprint.tokenizer != found.model.fingerprint.tokenizer:
                 message = "The model's tokenizer has changed since the job was submitted."
                 raise Refusal(409, "bad_ticket", message)
-            return prepare_retry(caller, found, await self.results.ticket(found), self.status.now())
+            return prepare_retry(caller, found, await self.results.ticket(found))
 
         return await self._once(caller, Idempotency(key, found.job.id) if key else None, prepare)
 
@@ -155,16 +155,22 @@ class Submitter:
         caller, job = submission.caller, submission.job
 
         def check(model: Model, lane: Lane) -> None:
-            # A job with a `start_at` needs no place in its lane.
-            self.intake.precheck(caller, model, None if job and job.start_at else lane)
+            # A scheduled job needs no place in its lane.
+            is_scheduled = job and (job.start_at or 0) > self.status.now()
+            self.intake.precheck(caller, model, None if is_scheduled else lane)
 
         return await self._once(caller, once, lambda: self.preparer.prepare(submission, check))
 
-    def _fit_to_log(self, job: PreparedJob) -> PreparedJob:
-        """Shortens a job's default timeout, or refuses the job, if it would outlive its ticket."""
+    def _schedule(self, job: PreparedJob) -> PreparedJob:
+        """Checks a job's `start_at`, and shortens its default timeout to fit the log's retention.
+
+        A time that has passed is dropped, or it would take the job round the queue's limits.
+        """
         if job.start_at is None:
             return job
-        now, keep_s = self.status.now(), self.intake.control.policy.retention_s(job.caller.tenant)
+        if job.start_at <= (now := self.status.now()):
+            return dataclasses.replace(job, start_at=None)
+        keep_s = self.intake.control.policy.retention_s(job.caller.tenant)
         timeout_s = fit_timeout(job.start_at, now, job.ttl_s, job.timeout_s, keep_s)
         return dataclasses.replace(job, timeout_s=timeout_s)
 
@@ -175,14 +181,14 @@ class Submitter:
         prepare: Callable[[], Awaitable[PreparedJob]],
     ) -> Found:
         if once is None:
-            return await self.intake.accept(self._fit_to_log(await prepare()), None)
+            return await self.intake.accept(self._schedule(await prepare()), None)
         job_id, found = Idempotency.id_for("job", caller.namespace, once.key), None
         async with self._submitting.setdefault(job_id, asyncio.Lock()):
             while found is None:
                 place = await self.jobs.directory.find_keyed(job_id)
                 if isinstance(place, Address):
                     with suppress(Misplaced):
-                        job = self._fit_to_log(await prepare())
+                        job = self._schedule(await prepare())
                         found = await self.intake.accept(job, (place, once.digest))
                 else:
                     found = self.jobs.found(place)

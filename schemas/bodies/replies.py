@@ -46,7 +46,7 @@ class Job(BaseModel):
     lane: Lane
     priority: int
     created_at: float
-    start_at: float | None = Field(description="If it was given one: it starts no sooner.")
+    start_at: float | None = Field(description="If it was sent ahead of this time.")
     started_at: float | None
     finished_at: float | None
     expires_at: float = Field(description="The next deadline: to start, or else to finish.")

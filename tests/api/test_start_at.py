@@ -83,3 +83,15 @@ def test_a_replica_puts_a_job_in_line_and_refuses_what_it_cannot_honour(tmp_path
             assert job["error"]["code"] == "ttl_expired" and job["finished_at"] > soon
 
     asyncio.run(run())
+
+
+def test_a_time_that_has_passed_gets_no_job_into_a_full_queue(tmp_path, tiny_model_files):
+    async def run():
+        async with replica(tmp_path, tiny_model_files) as client:
+            (await client.put("/admin/policy", json={"queue": {"capacity": 1}})).raise_for_status()
+            now = time.time()
+            late, later, ahead = [await offer(client, start_at=now + s) for s in (-1, -1, DAY)]
+            assert (late.json()["start_at"], ahead.json()["start_at"]) == (None, now + DAY)
+            assert later.json()["error"]["reason"] == "capacity"
+
+    asyncio.run(run())
