@@ -7,6 +7,7 @@ refused or shed at a time when its client is not there to hear of it.
 """
 
 from collections import Counter
+from typing import NamedTuple
 
 from ..schemas.errors import Refusal, invalid
 from ..schemas.jobs import MAX_KEEP_S, MAX_LIFE_S, JobState, Status
@@ -42,6 +43,11 @@ def fit_timeout(
     return timeout_s or min(MAX_LIFE_S, must_end_by - start_at)
 
 
+class _Amount(NamedTuple):
+    jobs: int
+    tokens: int
+
+
 class ScheduledPlaces:
     """Counts one model's jobs that have a `start_at` and wait, and holds them to their limits."""
 
@@ -51,6 +57,7 @@ class ScheduledPlaces:
         # Those of them that are still being written.
         self._reserved: set[str] = set()
         self._by_tenant: Counter[str] = Counter()
+        self._tokens_by_tenant: Counter[str] = Counter()
         self._prompt_tokens = 0
 
     def __len__(self) -> int:
@@ -67,22 +74,20 @@ class ScheduledPlaces:
         """Holds a place until `release`, or raises `Refusal`. A repeat has its place already."""
         if job_id in self._places:
             return
-        mine = self._by_tenant[tenant] + elsewhere.tenant_scheduled[tenant]
-        if (cap := policy.max_scheduled(tenant)) is not None and mine >= cap:
-            message = f"This tenant has {mine} jobs with a `start_at` waiting, and may have {cap}."
-            raise Refusal(
-                429, "throttled", message, reason="max_scheduled", retry_after_s=_RETRY_AFTER_S
+        limits = policy.queue
+        if (cap := policy.max_scheduled(tenant)) is not None:
+            mine = _Amount(
+                self._by_tenant[tenant] + elsewhere.tenant_scheduled[tenant],
+                self._tokens_by_tenant[tenant] + elsewhere.tenant_scheduled_tokens[tenant],
             )
-        limits, jobs = policy.queue, len(self) + elsewhere.scheduled
-        held = self._prompt_tokens + elsewhere.scheduled_tokens
-        if jobs >= limits.max_scheduled or (jobs and held + tokens > limits.max_queued_tokens):
-            message = (
-                f"{jobs} jobs with a `start_at` are waiting, with {held} prompt tokens. The limits "
-                f"are {limits.max_scheduled} and {limits.max_queued_tokens}."
-            )
-            raise Refusal(
-                503, "queue_full", message, reason="max_scheduled", retry_after_s=_RETRY_AFTER_S
-            )
+            # A few long prompts must not shut the other tenants out for days.
+            most = _Amount(cap, limits.max_queued_tokens // 2)
+            _require_room(mine, tokens, most, 429, "This tenant")
+        everyones = _Amount(
+            len(self) + elsewhere.scheduled, self._prompt_tokens + elsewhere.scheduled_tokens
+        )
+        most = _Amount(limits.max_scheduled, limits.max_queued_tokens)
+        _require_room(everyones, tokens, most, 503, "The queue")
         self._add(job_id, tenant, tokens)
         self._reserved.add(job_id)
 
@@ -93,10 +98,24 @@ class ScheduledPlaces:
     def _add(self, job_id: str, tenant: str, tokens: int) -> None:
         self._places[job_id] = (tenant, tokens)
         self._by_tenant[tenant] += 1
+        self._tokens_by_tenant[tenant] += tokens
         self._prompt_tokens += tokens
 
     def _drop(self, job_id: str) -> None:
         if place := self._places.pop(job_id, None):
+            tenant, tokens = place
             self._reserved.discard(job_id)
-            self._by_tenant[place[0]] -= 1
-            self._prompt_tokens -= place[1]
+            self._by_tenant[tenant] -= 1
+            self._tokens_by_tenant[tenant] -= tokens
+            self._prompt_tokens -= tokens
+
+
+def _require_room(held: _Amount, tokens: int, most: _Amount, status: int, holder: str) -> None:
+    """Refuses one more job of so many tokens, unless it fits. A first job may have any size."""
+    if held.jobs >= most.jobs or (held.jobs and held.tokens + tokens > most.tokens):
+        message = (
+            f"{holder} has {held.jobs} jobs with a `start_at` waiting, with {held.tokens} prompt "
+            f"tokens. Its limits are {most.jobs} and {most.tokens}."
+        )
+        code = "throttled" if status == 429 else "queue_full"
+        raise Refusal(status, code, message, reason="max_scheduled", retry_after_s=_RETRY_AFTER_S)

@@ -45,8 +45,9 @@ class TenantSummary(msgspec.Struct, array_like=True, gc=False):
     running: int = 0
     chatting: int = 0
     widest: int = 0
-    # Jobs that count towards `max_scheduled`.
+    # Jobs that count towards `max_scheduled`, and their prompts' tokens.
     scheduled: int = 0
+    scheduled_tokens: int = 0
 
 
 class Summary(msgspec.Struct, array_like=True, gc=False):

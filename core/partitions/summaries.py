@@ -66,7 +66,9 @@ def summarise(
 def _count(tenants: dict[str, TenantSummary], job: JobState, width: int) -> None:
     tenant = tenants.setdefault(job.spec.tenant, TenantSummary(job.eligible_at))
     tenant.since = min(tenant.since, job.eligible_at)
-    tenant.scheduled += bool(job.spec.start_at and not job.owner)
+    if job.spec.start_at and not job.owner:
+        tenant.scheduled += 1
+        tenant.scheduled_tokens += job.spec.prompt_tokens
     if job.is_scheduled:
         return
     tenant.wanted += width
@@ -89,10 +91,11 @@ class Elsewhere:
     lane_depth: Counter[Lane] = field(default_factory=Counter)
     tenant_depth: Counter[str] = field(default_factory=Counter)
     prompt_tokens: int = 0
-    # These three count the waiting jobs that have a `start_at`.
+    # These four count the waiting jobs that have a `start_at`.
     scheduled: int = 0
     tenant_scheduled: Counter[str] = field(default_factory=Counter)
     scheduled_tokens: int = 0
+    tenant_scheduled_tokens: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, summaries: Mapping[int, Summary], followed: Collection[int], count: int) -> Self:
@@ -107,8 +110,10 @@ class Elsewhere:
                 times = filter(None, (total.waits_since, lane.waits_since))
                 total.waits_since = min(times, default=None)
                 sums.lane_depth[name] += lane.waiting - lane.exempt
-            sums.tenant_depth.update({n: each.queued for n, each in summary.tenants.items()})
-            sums.tenant_scheduled.update({n: each.scheduled for n, each in summary.tenants.items()})
+            for tenant, each in summary.tenants.items():
+                sums.tenant_depth[tenant] += each.queued
+                sums.tenant_scheduled[tenant] += each.scheduled
+                sums.tenant_scheduled_tokens[tenant] += each.scheduled_tokens
         return replace(
             sums,
             prompt_tokens=sum(e.waiting_tokens - e.exempt_tokens for e in sums.lanes.values()),

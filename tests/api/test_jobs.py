@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -173,6 +174,8 @@ def test_the_commands_find_and_move_a_job(service, api):
 
 def test_the_committed_offset_stays_in_the_topic_that_holds_the_ticket(service, api):
     pause(service, "standard", "batch")
+    # A scheduled job is no lag.
+    api.submit(lane="standard", start_at=time.time() + 86400)
     job, (opened, topics) = api.submit(lane="batch"), the_log(service)
     patch(api, job, lane="standard").raise_for_status()
     api.cancel(api.submit(lane="batch"))

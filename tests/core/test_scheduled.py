@@ -1,13 +1,17 @@
 """Jobs with a `start_at`: out of sight until their time, and within limits of their own."""
 
 import itertools
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from fairlane.api.own_topics.relays import MIN_WINDOW, Relays
 from fairlane.broker.topics import Topics
 from fairlane.core.dispatch.dispatcher import Dispatcher
 from fairlane.core.folds.fold import expiry, fold, left_behind
 from fairlane.core.folds.moves import move_event
+from fairlane.core.partitions.layout import Layout
 from fairlane.core.partitions.summaries import Elsewhere, summarise, taken_elsewhere
 from fairlane.core.queue import JobQueue
 from fairlane.core.scheduled import fit_timeout
@@ -147,6 +151,17 @@ def test_their_prompts_are_limited_too():
     assert both.refusal(start_at=DAY) == (503, "max_scheduled")
 
 
+def test_one_tenants_long_prompts_leave_room_for_anothers():
+    both = Processes(queue={"max_queued_tokens": 45}, tenants={"a": {}, "b": {}})
+    summaries = {1: summarise(1, [queued(start_at=DAY)], both.policy, (), 9.0)}
+    both.queue.admission.elsewhere = Elsewhere.of(summaries, [0], 2)
+    job = both.submit(start_at=DAY)
+    assert both.refusal(start_at=DAY) == (429, "max_scheduled")
+    both.submit("b", start_at=DAY)
+    both.apply(job, wire.Cancelled(job.id, ""), 1)
+    both.submit(start_at=DAY)
+
+
 def test_other_partitions_count_them_only_towards_their_limits():
     tenants = {"a": {"max_scheduled": 2}, "b": {"max_running": 1}}
     both = Processes(queue={"max_scheduled": 3}, tenants=tenants)
@@ -156,6 +171,18 @@ def test_other_partitions_count_them_only_towards_their_limits():
     assert (elsewhere.waiting, summaries[1].stalled, both.queue.admission.depth) == (1, 1, 0)
     assert taken_elsewhere(summaries, [0], {"b": 1}) == {}
     assert [both.refusal(name, start_at=DAY)[0] for name in "ab"] == [429, 503]
+
+
+def test_a_topics_job_takes_a_place_in_its_window_only_from_its_time():
+    views = {"m": SimpleNamespace(followed={0: None}, notices=tuple)}
+    control, roster = SimpleNamespace(layout=Layout()), SimpleNamespace(workers=lambda model: {})
+    relays = Relays(None, Topics(), views, Mock(), control, roster, Mock(), Mock(), Mock())
+    job, rooms = queued(start_at=DAY, reply_to=wire.ReplyTo("results", None, ())), []
+    for event in (job.spec, wire.Eligible(job.id), wire.Cancelled(job.id, "")):
+        fold(job, event, DAY)
+        relays.observe(job)
+        rooms.append(relays._room("a"))
+    assert rooms == [MIN_WINDOW, MIN_WINDOW - 1, MIN_WINDOW]
 
 
 def test_no_job_that_is_accepted_can_outlive_its_records():
