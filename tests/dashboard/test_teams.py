@@ -208,7 +208,8 @@ def test_usage_is_shown_by_month_and_key_name_and_a_team_sees_its_own(page, othe
     with page.expect_download() as saved:
         press(page, "Download CSV")
     assert saved.value.suggested_filename.endswith(f"-01-{today}.csv")
-    _, row = csv.reader(saved.value.path().read_text().splitlines())
+    header, row = csv.reader(saved.value.path().read_bytes().decode().splitlines())
+    assert header[0] == "\N{BYTE ORDER MARK}tenant"
     assert row == [name, MARKUP, "1", "13", "0", "4"]
     fits_a_phone(page)
 

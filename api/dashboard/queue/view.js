@@ -24,7 +24,7 @@ export function queueView() {
 function model(report, task, queue, charts) {
   const summary = [
     `${plural(report.workers.length, "worker")} up, ${count(report.workers_needed)} needed`,
-    report.scheduled > 0 && `${plural(report.scheduled, "job")} scheduled for later`,
+    report.scheduled > 0 && `${plural(report.scheduled, "scheduled job")} yet to start`,
     `policy ${queue.policy}`,
   ];
   return h("section.stack.model", { key: report.model, "aria-label": report.model },

@@ -117,9 +117,10 @@ const fetchWithProgress = (onProgress) => (url, { method, body, headers, signal 
   sending.send(body);
 });
 
-// A plain link cannot send a key.
-export async function download(path, name, query) {
-  const href = URL.createObjectURL(await call("GET", path, (reply) => reply.blob(), { query, timeoutMs: 0 }));
+// Saves a reply as a file, after any `prefix`. A plain link cannot send a key.
+export async function download(path, name, query, prefix = "") {
+  const content = await call("GET", path, (reply) => reply.blob(), { query, timeoutMs: 0 });
+  const href = URL.createObjectURL(new Blob([prefix, content], { type: content.type }));
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 10000);
 }

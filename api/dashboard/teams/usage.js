@@ -9,6 +9,8 @@ import { button, card, facts, field, form, input, note, select, table } from "..
 import { tenantFilter } from "./tenants.js";
 
 const PAGE_SIZE = 31, MONTHS_KEPT = 14;
+// Without it, Excel does not read a CSV file as UTF-8.
+const BYTE_ORDER_MARK = "\uFEFF";
 const GROUPS = new Map([["tenant", "Tenant"], ["key_name", "Key's name"], ["model", "Model"], ["lane", "Lane"], ["day", "Day"]]);
 const COUNTS = [["jobs", "Jobs"], ["input_tokens", "Input tokens"], ["cached_tokens", "Of which cached"], ["output_tokens", "Output tokens"]];
 const monthName = new Intl.DateTimeFormat(undefined, { month: "long", year: "numeric", timeZone: "UTC" });
@@ -40,7 +42,7 @@ export function loadUsage(place) {
 // `tenants` is given for an admin.
 export function usageCard({ data: rows, problem }, place, tenants) {
   const { path, asked, choices, by, groups } = wanted(place);
-  const save = () => download(path, `usage-${asked.start}-${asked.end}.csv`, { ...asked, format: "csv" });
+  const save = () => download(path, `usage-${asked.start}-${asked.end}.csv`, { ...asked, format: "csv" }, BYTE_ORDER_MARK);
   return card("Usage", button("Download CSV", save, { disabled: Boolean(problem) }),
     h("div.usage-choices",
       period(place, asked),
