@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -52,15 +52,14 @@ class DeadlineKeeper:
 
     async def run(self) -> None:
         while True:
-            now = self.events.status.now()
-            self.planner.tick(now, self._conditions())
+            self.planner.tick(self.events.status.now(), self._conditions())
             batches = self.views.batches()
             ours = {
                 id: each for id, each in batches.items() if each.is_timed and self.is_ours(each)
             }
             if ours and self.events.status.connected:
                 with suppress(BrokerUnavailable):
-                    await self._move_rows(batches, ours, now)
+                    await self._move_rows(ours)
                     await self._publish_forecasts(ours)
             self._told = {id: told for id, told in self._told.items() if id in ours}
             await asyncio.sleep(TICK_S)
@@ -75,12 +74,24 @@ class DeadlineKeeper:
         slots = round(seen * sum(each.slots for each in taking))
         return Conditions(self.control.policy, self.control.paused, seen * len(taking), slots)
 
-    async def _move_rows(
-        self, batches: dict[str, BatchState], ours: dict[str, BatchState], now: float
-    ) -> None:
+    async def _by_tenant(self, ours: dict[str, BatchState]) -> AsyncIterator[list[BatchState]]:
+        """All the batches of each tenant that has one in `ours`.
+
+        A plan takes about a millisecond, so the event loop gets a turn before each.
+        """
+        found: dict[str, list[BatchState]] = {each.spec.tenant: [] for each in ours.values()}
+        for batch in self.views.batches().values():
+            found.get(batch.spec.tenant, []).append(batch)
+        for batches in found.values():
+            await asyncio.sleep(0)
+            yield batches
+
+    async def _move_rows(self, ours: dict[str, BatchState]) -> None:
+        now = self.events.status.now()
         moves = [
             (move.job.spec.partition, move.event)
-            for move in self.planner.moves(batches.values(), now)
+            async for batches in self._by_tenant(ours)
+            for move in self.planner.moves(batches, now)
             if (row := move.job.spec.row) and row.batch in ours and self._pay_for(move, now)
         ]
         await self.events.publish_each(self.model, moves)
@@ -105,17 +116,19 @@ class DeadlineKeeper:
         if time.monotonic() - self._forecast_at < _FORECAST_EVERY_S:
             return
         self._forecast_at = time.monotonic()
-        news = dict(self._news(ours))
+        news = {id: forecast async for id, forecast in self._news(ours)}
         await self.events.publish_each(self.model, (_event(ours[id], e) for id, e in news.items()))
         self._told |= news
 
-    def _news(self, ours: dict[str, BatchState]) -> Iterator[tuple[str, _Told]]:
+    async def _news(self, ours: dict[str, BatchState]) -> AsyncIterator[tuple[str, _Told]]:
         now = self.events.status.now()
-        for id, end in self.planner.forecasts(self.views.batches().values(), now).items():
-            if batch := ours.get(id):
-                forecast = _Told(batch.times_rescheduled, end)
-                if _is_news(forecast, self._told.get(id), batch.spec.finish_by or math.inf, now):
-                    yield id, forecast
+        async for batches in self._by_tenant(ours):
+            ends = self.planner.forecasts(batches, now)
+            for batch in (each for each in batches if each.id in ours and each.id in ends):
+                forecast = _Told(batch.times_rescheduled, ends[batch.id])
+                finish_by = batch.spec.finish_by or math.inf
+                if _is_news(forecast, self._told.get(batch.id), finish_by, now):
+                    yield batch.id, forecast
 
 
 def _is_news(new: _Told, old: _Told | None, finish_by: float, now: float) -> bool:
