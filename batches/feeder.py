@@ -112,6 +112,9 @@ class Feeder:
                 await self.events.publish_each(self.model, parts.cancellations(batch))
             with suppress(OSError):
                 await asyncio.to_thread(feed.files.delete)
+                # Only now, since a part can fail it too, and it has no results that could be lost.
+                if batch.phase is Phase.FAILED and not batch.spec.part_of:
+                    await asyncio.to_thread(self.archive.put, self.model, batch)
         del self._feeds[batch.id]
 
 
@@ -178,25 +181,18 @@ class _Feed:
         await (self._fail if isinstance(verdict, wire.BatchFailed) else self._publish)(verdict)
 
     async def _fail(self, event: wire.BatchEvent) -> None:
-        # It has no results to find later, so a store that is full need not hold up the news.
-        with suppress(OSError):
-            await self._archive(event)
         await self._publish(*row_cancellations(self._batch), event)
 
-    async def _archive(self, ending: wire.BatchEvent) -> None:
-        feeder = self._feeder
-        ended = ended_by(self._batch, ending, feeder.events.status.now())
-        if ended and not ended.spec.part_of:
-            await asyncio.to_thread(feeder.archive.put, feeder.model, ended)
-
     async def _finish(self) -> None:
-        batch = self._batch
+        feeder, batch = self._feeder, self._batch
+        ending = wire.BatchFinished(batch.id)
         if not batch.spec.part_of:
             await asyncio.to_thread(self.files.publish_results)
-            await self._archive(wire.BatchFinished(batch.id))
+            if ended := ended_by(batch, ending, feeder.events.status.now()):
+                await asyncio.to_thread(feeder.archive.put, feeder.model, ended)
         elif results := await asyncio.to_thread(self.files.join_results):
             await self._tell([parts.report(batch, results)])
-        await self._publish(wire.BatchFinished(batch.id))
+        await self._publish(ending)
 
     def _news(self) -> list[parts.Placed]:
         """What is due to be said to its parts, or to its whole."""

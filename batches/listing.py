@@ -84,6 +84,8 @@ def with_archived(
     if len(recent) == limit:
         since = recent[-1].batch.created_at
     known = {each.batch.id for each in recent}
-    archived = archive.between(namespace, since, min(until, before[0]), known, now)
+    archived = archive.between(
+        namespace, since, min(until, before[0]), wanted.is_report, known, now
+    )
     older = (each for each in archived if age(each.batch) < before and wanted.holds(each.batch))
     return newest([*recent, *islice(older, limit)], limit)

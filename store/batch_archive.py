@@ -1,7 +1,7 @@
 """Keeps each batch that has ended for as long as its results. Every method blocks.
 
 The job view forgets a batch after three days, since the log could not rebuild it much later. So the
-feeder also writes the batch to the file store, just before it publishes the ending.
+feeder also writes the batch to the file store. One with results is written before it ends.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from .files import ENDED_BATCHES, FileStore
 
 logger = logging.getLogger("fairlane")
 
-_NAME = re.compile(r"([0-9]+)-(batch_\w+)-([0-9]+)")
+_NAME = re.compile(r"([0-9]+)-(batch_\w+)-([0-9]+)(-report)?")
 _CACHED_RECORDS = 4096
 
 
@@ -34,6 +34,7 @@ class _Entry(NamedTuple):
     created_us: int
     id: str
     expires_at: int
+    is_report: bool
     path: str
 
 
@@ -46,6 +47,7 @@ class BatchArchive:
         assert batch.finished_at is not None
         expires_at = int(batch.finished_at) + batch.spec.output_life_s
         name = f"{_microseconds(batch.created_at)}-{batch.id}-{expires_at}"
+        name += "-report" * batch.spec.is_report
         brief = replace(batch, open=set(), uncollected={}, segments=[], again=set(), rounds={})
         record = msgspec.msgpack.encode(FoundBatch(model, brief))
         self._files.write(f"{_folder(batch.spec.namespace)}/{name}", [record])
@@ -56,9 +58,15 @@ class BatchArchive:
         return next(self._records(kept), None)
 
     def between(
-        self, namespace: str, since: float, until: float, skipped: Container[str], now: float
+        self,
+        namespace: str,
+        since: float,
+        until: float,
+        is_report: bool | None,
+        skipped: Container[str],
+        now: float,
     ) -> Iterator[FoundBatch]:
-        """The batches that were created from `since` to `until`, newest first."""
+        """The batches of a kind, or of any, that were created in a span of time, newest first."""
         latest: dict[str, _Entry] = {}
         for entry in self._entries(_folder(namespace)):
             latest.setdefault(entry.id, entry)
@@ -67,6 +75,7 @@ class BatchArchive:
             for each in latest.values()
             if since - 1 <= each.created_us / 1e6 <= until + 1
             and each.expires_at > now
+            and is_report in (None, each.is_report)
             and each.id not in skipped
         )
 
@@ -84,7 +93,9 @@ class BatchArchive:
 
     def _entries(self, folder: str) -> list[_Entry]:
         names = filter(None, map(_NAME.fullmatch, self._files.names(folder)))
-        entries = (_Entry(int(n[1]), n[2], int(n[3]), f"{folder}/{n[0]}") for n in names)
+        entries = (
+            _Entry(int(n[1]), n[2], int(n[3]), bool(n[4]), f"{folder}/{n[0]}") for n in names
+        )
         return sorted(entries, reverse=True)
 
     def _records(self, entries: Iterator[_Entry]) -> Iterator[FoundBatch]:

@@ -16,7 +16,7 @@ from ..schemas.batches import BatchState
 from ..schemas.bodies.replies import ModelReport
 from ..schemas.jobs import JobState, Status
 from ..schemas.lanes import Lane
-from ..schemas.policy import Queue
+from ..schemas.policy import Caller, Queue
 
 CONTENT_TYPE = prometheus_client.CONTENT_TYPE_LATEST
 
@@ -166,11 +166,12 @@ class Metrics:
         reports: list[ModelReport],
         batches: Mapping[str, Iterable[BatchState]],
         replica: ReplicaState,
-        tenant: str | None,
+        caller: Caller,
     ) -> bytes:
-        """Prometheus's text for the models in `reports`. With `tenant`, only that one's usage."""
+        """Prometheus's text for the models in `reports`. Only an admin sees other tenants."""
+        tenant = None if caller.settings.admin else caller.tenant
         families = [*self._counters(tenant), *self._histograms(), *_gauges(reports, replica)]
-        families.append(_slack(batches, replica.now, tenant))
+        families.append(_slack(batches, replica.now, caller))
         shown = {None, *(each.model for each in reports)}
         for family in families:
             family.samples = [s for s in family.samples if s.labels.get("model_name") in shown]
@@ -291,7 +292,7 @@ def _gauges(reports: list[ModelReport], replica: ReplicaState) -> Iterator[Metri
         yield GaugeMetricFamily(*gauge)
 
 
-def _slack(batches: Mapping[str, Iterable[BatchState]], now: float, tenant: str | None) -> Metric:
+def _slack(batches: Mapping[str, Iterable[BatchState]], now: float, caller: Caller) -> Metric:
     """Without a forecast, a batch's slack is the time to its deadline, which it cannot exceed."""
     name, text = "fairlane_batch_slack_seconds", "From a batch's expected end to its deadline."
     slack = {
@@ -299,7 +300,7 @@ def _slack(batches: Mapping[str, Iterable[BatchState]], now: float, tenant: str 
         for model, some in batches.items()
         for batch in some
         if (spec := batch.spec).finish_by and batch.is_open and not spec.part_of
-        if tenant in (None, spec.tenant)
+        if caller.settings.admin or spec.namespace == caller.namespace
     }
     return _filled(GaugeMetricFamily(name, text, labels=(*_TENANT, "batch")), slack)
 

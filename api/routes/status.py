@@ -88,9 +88,8 @@ def add_status_routes(
     async def get_metrics(request: Request) -> Response:
         """For Prometheus. Only an admin's key sees the usage of other tenants."""
         caller = auth.caller(request)
-        tenant = None if caller.settings.admin else caller.tenant
         if ask_peers:
             metrics.absorb(await ask_peers())
         batches = {model: views.batches().values() for model, views in describer.views.items()}
-        text = metrics.exposition(reports_for(caller), batches, replica(), tenant)
+        text = metrics.exposition(reports_for(caller), batches, replica(), caller)
         return Response(text, media_type=CONTENT_TYPE)
