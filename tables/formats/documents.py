@@ -8,9 +8,9 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...store.text_files import UnreadableText, encoding_of, mend_text, open_text
 from ..table import MAX_LINE_CHARS
@@ -28,7 +28,11 @@ _LOOK_ALIKE = re.compile(r"[\xa0\ufb00-\ufb06]")
 # PDFium joins a line that ends in a hyphen to the next, and leaves a noncharacter in its place.
 _BROKEN_WORD = re.compile(r"\b(\w*)\ufffe(?=(\w*))")
 _COMPOUND = re.compile(r"\b(?=(\w+-\w+))")
-_NOT_SHOWN = "[hidden], noscript, del, select, a[href^='#footnote-ref'], a[href^='#endnote-ref']"
+# A section that is hidden `until-found` is only folded away.
+_NOT_SHOWN = (
+    "[hidden]:not([hidden=until-found]), noscript, iframe, del, select, "
+    "a[href^='#footnote-ref'], a[href^='#endnote-ref']"
+)
 _BETWEEN_CELLS = "\uffff"
 _HIDING_STYLE = re.compile(r"(?<![\w-])display\s*:\s*none", re.IGNORECASE)
 
@@ -78,13 +82,38 @@ def _read_text(data: bytes) -> Document:
     return Document(text, "read as Windows-1252" if encoding == "Windows-1252" else None)
 
 
-def _read_html(markup: bytes | str) -> Document:
+def _read_html(data: bytes) -> Document:
+    page = _parsed(data)
+    if _is_mislabelled(data, str(page.encoding)):
+        # If the whole of it is not in the other encoding either, the label stands.
+        with suppress(UnreadableDocument):
+            markup, remark = _read_text(data)
+            return Document(_visible_text(_parsed(markup)), remark)
+    if not str(page.encoding).startswith("UTF-16"):
+        _require_text(data.decode("latin-1"))
+    return Document(_visible_text(page))
+
+
+def _is_mislabelled(data: bytes, label: str) -> bool:
+    """Whether a page was saved again, to or from Unicode, and still names its earlier encoding."""
+    try:
+        saved_as = encoding_of(io.BytesIO(data))
+    except UnreadableText:
+        return False
+    is_plain = saved_as == "UTF-8" and data.isascii()
+    return not is_plain and saved_as.startswith("UTF") != label.startswith("UTF")
+
+
+def _parsed(markup: bytes | str) -> Any:
+    import turbohtml
+
+    return turbohtml.parse(markup, positions=False, scripting=True)
+
+
+def _visible_text(page: Any) -> str:
     """The text that a browser shows, with ` | ` between a table's cells."""
     import turbohtml
 
-    page = turbohtml.parse(markup, positions=False, scripting=True)
-    if isinstance(markup, bytes) and not str(page.encoding).startswith("UTF-16"):
-        _require_text(markup.decode("latin-1"))
     styled = (
         each
         for each in page.select("body [style]")
@@ -101,7 +130,7 @@ def _read_html(markup: bytes | str) -> Document:
         each.append(turbohtml.Text("~~"))
     text = page.to_text(turbohtml.PlainText(table_cell_separator=_BETWEEN_CELLS))
     lines = map(_unpadded, text.split("\n"))
-    return Document(re.sub(r"\n{3,}", "\n\n", "\n".join(lines)))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines))
 
 
 def _unpadded(line: str) -> str:
@@ -125,7 +154,7 @@ def _read_word(data: bytes) -> Document:
         if size > MAX_XML_BYTES:
             raise _too_large(f"{MAX_XML_BYTES // 10**6} MB of XML, once it is unpacked")
         options = {"convert_image": lambda _: [], "include_embedded_style_map": False}
-        return _read_html(mammoth.convert_to_html(file, **options).value)
+        return Document(_visible_text(_parsed(mammoth.convert_to_html(file, **options).value)))
     except (UnreadableDocument, MemoryError):
         raise
     except Exception:  # a damaged archive fails in many ways

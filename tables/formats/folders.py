@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from ...schemas.errors import FatalError
+from ...schemas.errors import FatalError, first_line
 from ...text.sandbox import Crashed, Sandbox, Stopped
 from .. import PROGRESS_SUFFIX
 from ..table import EMPTY, Cell, NumberedRow, Table
@@ -93,4 +93,8 @@ def _read(sandbox: Sandbox, path: Path) -> Document:
     except Stopped as error:
         code = code if isinstance(error, Crashed) else "file_too_large"
         why = f"Reading the file {error}."
+    except UnreadableDocument:
+        raise
+    except Exception as error:  # a parser fails in many ways, and must not stop the other files
+        why = f"Reading the file failed ({first_line(error)})."
     raise UnreadableDocument(code, why)

@@ -73,7 +73,8 @@ def test_text_and_html_read_the_same_however_they_are_saved(tmp_path, codec):
     for end in ("\n", "\r\n", "\r"):
         saved = f"\n{TEXT}\n".replace("\n", end)
         assert read(tmp_path, "a.TXT", saved.encode(codec)).text == TEXT
-        for meta in ("", f"<meta charset={codec.replace('cp', 'windows-').removesuffix('-sig')}>"):
+        # A page that is saved again keeps the label that it had.
+        for meta in ("", *(f"<meta charset={e}>" for e in ("utf-8", "utf-16", "windows-1252"))):
             page = f"{meta}<p>Café{end} costs&nbsp;&euro;5.<pre>  Pay now.{end}</pre>"
             assert read(tmp_path, "a.Htm", page.encode(codec)).text == TEXT
     odd = "Cafe\u0301 \x1b[32mcosts\x1b[0m\xa0€5. \n\t\n  Pay now."
@@ -84,10 +85,13 @@ def test_html_gives_what_a_browser_shows(tmp_path):
     page = """<meta charset=shift_jis><title>Tab</title><style>p {}</style><script>f("<p>")</script>
         <noscript>Enable scripts</noscript><p hidden>a<p style="color: red; DISPLAY : none">b</p>
         <p>日本 <b>is</b> 10<sup>2</sup>, <del>not</del> <s>old</s> 1<sup>st</sup><!-- c -->
-        <table><tr><th>Name<th>Note<th>Sum<tr><td>A long name<td><td>5</table><ul><li>x<li>y</ul>"""
+        <table><tr><th>Name<th>Note<th>Sum<tr><td>A long name<td><td>5</table><ul><li>x<li>y</ul>
+        <iframe>No frames</iframe><p hidden=until-found>Folded"""
     assert read(tmp_path, "a.html", page.encode("shift_jis")).text == (
-        "日本 is 10^2, ~~old~~ 1st\n\nName | Note | Sum\nA long name |  | 5\n\n* x\n* y"
+        "日本 is 10^2, ~~old~~ 1st\n\nName | Note | Sum\nA long name |  | 5\n\n* x\n* y\n\nFolded"
     )
+    for codec, text in (("shift_jis", "、今日は"), ("gbk", "模型很好"), ("koi8-r", "Привет")):
+        assert read(tmp_path, "a.html", f"<meta charset={codec}>{text}".encode(codec)).text == text
 
 
 def test_word_gives_its_tables_boxes_and_footnotes_with_changes_accepted():
@@ -195,3 +199,15 @@ def test_a_file_that_takes_too_long_fails_alone(tmp_path, monkeypatch):
     table = read_folder(tmp_path)
     assert [cells[1].text for _, cells in table.rows] == ["", "fine"]
     assert table.problems[1]["message"] == "Reading the file takes more than 0.1 s of CPU time."
+
+
+def test_a_parsers_own_error_fails_only_its_file(tmp_path, monkeypatch):
+    def call(_, function, path):
+        return function(path) if path.suffix == ".txt" else int("a surprise")
+
+    monkeypatch.setattr(folders.Sandbox, "call", call)
+    for name in ("a.pdf", "b.txt"):
+        (tmp_path / name).write_text("fine")
+    table = read_folder(tmp_path)
+    assert [cells[1].text for _, cells in table.rows] == ["", "fine"]
+    assert "a surprise" in table.problems[1]["message"]
