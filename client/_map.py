@@ -40,7 +40,7 @@ log = logging.getLogger("fairlane.client")
 # A batch may wait and run for three days.
 KEPT_S = 7 * 24 * 3600
 
-_FLAG = re.compile(r"(?<!\S)--(?:long (split|truncate)|([a-z][a-z-]*))")
+_FLAG = re.compile(r"(?<!\S)(?:fairlane run )?--(?:long (split|truncate)|([a-z][a-z-]*))")
 
 
 @dataclass(frozen=True)

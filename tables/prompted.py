@@ -33,7 +33,8 @@ _PIECE_COLUMN = Column("piece", "integer")
 _NO_ROOM_FOR_PIECES = (
     "Its other cells leave no room for pieces of the longest. Use --long truncate."
 )
-_USE_LONG = "Use --long split or --long truncate."
+# A report from the routes has the same words, and no such choice of its own.
+_USE_LONG = "Shorten the row, or use fairlane run --long split or --long truncate."
 
 
 class Answered(NamedTuple):

@@ -69,7 +69,6 @@ class Summary:
     truncated: int = 0
     split: int = 0
     pieces: int = 0
-    tokens: int = 0
     # Failed rows that might succeed if they were sent again as they are.
     worth_retrying: int = 0
     # How many rows failed with each code, and the first line and message for it.
@@ -83,7 +82,6 @@ class Summary:
         if result is None:
             self.skipped += 1
             return
-        self.tokens += (reply_of(result).get("usage") or {}).get("total_tokens", 0)
         if problem:
             self.fail(place, problem)
             status = (result["response"] or {}).get("status_code", 200)

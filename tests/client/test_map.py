@@ -3,6 +3,7 @@
 import asyncio
 import datetime
 import decimal
+import json
 import os
 import stat
 import time
@@ -196,3 +197,11 @@ def test_async_calls_run_side_by_side_and_a_cancelled_one_is_collected(service):
 
     assert asyncio.run(main()) == [[{"text": each, "answer": each}] for each in "ab"]
     assert len(service.batches) == 2
+
+
+def test_a_rows_error_names_the_arguments_and_not_the_commands_flags(client, service):
+    problem = {"code": "context_length_exceeded", "message": "Too long."}
+    result = {"response": None, "error": problem}
+    service._result = lambda line, _: json.dumps(line | result).encode() + b"\n"
+    (row,) = client.map([{"text": "a"}], "{text}")
+    assert row["error"] == 'Too long. Shorten the row, or use long="split" or long="truncate".'

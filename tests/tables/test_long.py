@@ -172,7 +172,8 @@ def test_an_answer_that_the_prompt_left_no_room_for_fails(
     for reason in ("length", "stop"):
         body = {"choices": [{"message": {"content": "The"}, "finish_reason": reason}]}
         _, problem = table.answer({"error": None, "response": {"body": body | {"usage": usage}}})
-        assert ("--long split" in str(problem)) == (fails and reason == "length") == bool(problem)
+        is_advised = "Shorten the row, or use fairlane run --long split" in str(problem)
+        assert is_advised == (fails and reason == "length") == bool(problem)
 
 
 def test_parquet_keeps_its_types_when_rows_are_split(tmp_path):

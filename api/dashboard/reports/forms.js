@@ -12,7 +12,6 @@ export const LABELS = {
 // A message of the service, with the page's labels for the fields that it names. A row's error is
 // worded for `fairlane run`, and so names flags.
 export const inPageWords = (message) => message
-  .replace(/Use --long [^.]*\./, "Shorten the row, or let `fairlane run` split it.")
   .replace("--max-tokens", "`max_tokens`")
   .replace(/`(\w+)`/g, (quoted, name) => (Object.hasOwn(LABELS, name) ? `“${LABELS[name]}”` : quoted));
 
