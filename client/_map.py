@@ -81,12 +81,9 @@ class MapCall:
             folder = Path(self.progress_dir or self._cache_folder(spec, list(texts.values())))
             folder = folder.expanduser()
             with Run(spec, source, folder, url=self.url, fresh=self.fresh) as run:
-                made = self._answered(run, service, frame, schedule)
+                return self._answered(run, service, frame, schedule)
         except FatalError as error:
             raise FairlaneError("run_failed", _reworded(str(error))) from None
-        if not self.keep_answers and folder.exists():
-            shutil.rmtree(folder)
-        return made
 
     def _answered(self, run: Run, service: Service, frame: Frame, schedule: Schedule) -> Any:
         assert isinstance(run.table, TableInput)
@@ -96,7 +93,7 @@ class MapCall:
                 run.answer(service, show, schedule)
         summary, columns, rows, split_columns = run.table.answered(run.outcomes)
         made = frame.extended(columns, list(rows()), split_columns)
-        run.finish()
+        run.finish(self.keep_answers)
         _report(summary, run.rows.reused)
         return made
 

@@ -7,6 +7,7 @@ another, so only what changed is run again.
 import fcntl
 import sqlite3
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ DATABASE = "progress.sqlite"
 # The id for requests that no served model can run.
 NO_MODEL = 0
 
-_LOCK = "lock"
+_LOCK, _DRAFT = "lock", "output"
 # Another run may be reading this one's answers.
 _BUSY_S = 60
 
@@ -70,10 +71,15 @@ class Progress:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # It holds prompts and answers.
+        # Where an output is written, until it is whole.
+        self.draft = folder / _DRAFT
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # A run may delete its folder, so that must hold nothing else.
-        if any(folder.iterdir()) and not any((folder / n).exists() for n in (DATABASE, _LOCK)):
+        if not any(folder.iterdir()):
+            # It will hold prompts and answers. Not every user or file system can change a mode.
+            with suppress(OSError):
+                folder.chmod(folder.stat().st_mode & ~0o077)
+        # A run's files could replace others of the same names.
+        elif not any((folder / name).exists() for name in (DATABASE, _LOCK)):
             raise FatalError(f"cannot keep progress in {folder}, which holds other files")
         self._lock = (folder / _LOCK).open("w")
         try:
@@ -93,6 +99,16 @@ class Progress:
     def close(self) -> None:
         self.db.close()
         self._lock.close()
+
+    def delete(self) -> None:
+        """Deletes the answers, and the folder too unless something else has been put in it."""
+        for path in (self.folder / DATABASE, self.draft):
+            path.unlink(missing_ok=True)
+        if [each.name for each in self.folder.iterdir()] == [_LOCK]:
+            (self.folder / _LOCK).unlink()
+            # It may be a link or a mount point.
+            with suppress(OSError):
+                self.folder.rmdir()
 
     def one(self, query: str, *values: object) -> Any:
         """The first value of a query's first row."""

@@ -7,7 +7,6 @@ with Run(spec, source, folder, url=url) as run:
     run.finish()
 """
 
-import shutil
 import sqlite3
 import tempfile
 import time
@@ -22,6 +21,7 @@ from msgspec.structs import replace
 
 from ..schemas.errors import FatalError
 from ..tables.results import Json, Summary, problem_of
+from ..tables.writing import put_in_place
 from . import neighbours, old_progress
 from .driver import Driver, Show
 from .estimate import Estimate, ask_estimate, estimate
@@ -73,6 +73,7 @@ class Run:
         self._drivers: list[Driver] = []
         self._served: ServedModels = {}
         self._reduction: Reduction | None = None
+        self._keeps_answers = True
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -81,7 +82,7 @@ class Run:
             if self._is_dry:
                 place = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             self._progress = stack.enter_context(closing(Progress(place)))
-            stack.callback(self._remove_if_empty)
+            stack.callback(self._delete_unless_needed)
             requests = read_requests(self.table, self._source, self.spec.limit)
             self.rows = Round(self._progress, 0, requests)
             if self.spec.group_by and isinstance(self.table, TableInput):
@@ -141,8 +142,8 @@ class Run:
 
     def write(self, path: Path) -> Summary:
         """Writes the rows with their answers. A file at `path` is replaced only at the end."""
-        summary = self.table.write(draft := self.scratch / "output", self.outcomes)
-        shutil.move(draft, path.resolve())
+        summary = self.table.write(self._progress.draft, self.outcomes)
+        put_in_place(self._progress.draft, path)
         return summary
 
     def reduce(self, service: Service, show: Show, path: Path) -> Reduction:
@@ -157,13 +158,13 @@ class Run:
             share = 1 if reduction.is_last_round else _ROUND_SHARE
             self._drive(service, show, round, lambda result: bool(problem_of(result)), share)
             reduction.take(round.outcomes())
-        reduction.write(draft := self.scratch / "output", path.suffix.lower())
-        shutil.move(draft, path.resolve())
+        reduction.write(self._progress.draft, path.suffix.lower())
+        put_in_place(self._progress.draft, path)
         return reduction
 
-    def finish(self) -> None:
+    def finish(self, keep_answers: bool = True) -> None:
         """Ends the run. Unless it is a trial, this drops every answer that it did not use."""
-        progress = self._progress
+        progress, self._keeps_answers = self._progress, keep_answers
         if self._drivers and not self.spec.limit:
             self._drivers[-1].cancel(progress.pending_batches())
             used = " OR ".join(each.round.uses_answer for each in self._drivers)
@@ -265,9 +266,9 @@ class Run:
         parts = (spec.prompt, spec.system, spec.schema, spec.max_tokens, spec.embed)
         return digest(msgspec.json.encode((*parts, float(spec.temperature or 0))))
 
-    def _remove_if_empty(self) -> None:
-        if not (self._is_dry or self.has_progress):
-            shutil.rmtree(self.folder)
+    def _delete_unless_needed(self) -> None:
+        if not (self._keeps_answers and self.has_progress):
+            self._progress.delete()
 
 
 def _check_column(table: TableInput, name: str) -> None:

@@ -155,11 +155,13 @@ def _complete(
     except BaseException:
         if run.has_progress:
             click.echo(f"Progress is kept in {run.folder}; the same command carries on.", err=True)
+        else:
+            delete_state(run.scratch)
         raise
     if not run.has_batches:
         delete_state(run.scratch)
     if summary.failures:
         print_advice(run, summary)
-    elif run.spec.limit:
+    elif run.spec.limit and summary.answered:
         click.echo(f"The answers are kept in {run.folder}, for the run without --limit.", err=True)
     return not (summary.failures or (reduction and reduction.failed))

@@ -67,6 +67,9 @@ def check_outputs(file: Path, output: Path | None, flags: dict[str, Any]) -> Non
         raise click.UsageError("--reduce needs --reduce-output, the file for its result")
     if reduced and any(_is_same(reduced, each) for each in (file, output) if each):
         raise click.UsageError("--reduce-output must be a file other than the input and --output")
+    read = list(filter(None, (flags["prompt_file"], flags["schema"])))
+    if any(_is_same(written, each) for written in (output, reduced) if written for each in read):
+        raise click.UsageError("an output would replace --prompt-file or --schema")
     if reduced and reduced.suffix.lower() == ".parquet":
         require_pyarrow()
 

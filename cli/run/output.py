@@ -72,7 +72,9 @@ def print_advice(run: Run, summary: Summary) -> None:
         advice = f"{again} to retry the failed rows; {summary.worth_retrying:,} may then succeed."
     else:
         advice = "Those rows would fail again as they are."
-    click.echo(f"{advice} The other answers are kept in {run.folder} for the next run.", err=True)
+    if summary.answered:
+        advice += f" The other answers are kept in {run.folder} for the next run."
+    click.echo(advice, err=True)
 
 
 def print_first_request(run: Run) -> None:

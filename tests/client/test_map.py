@@ -205,3 +205,10 @@ def test_a_rows_error_names_the_arguments_and_not_the_commands_flags(client, ser
     service._result = lambda line, _: json.dumps(line | result).encode() + b"\n"
     (row,) = client.map([{"text": "a"}], "{text}")
     assert row["error"] == 'Too long. Shorten the row, or use long="split" or long="truncate".'
+
+
+def test_keeping_no_answers_deletes_nothing_else_in_the_folder(client, tmp_path):
+    client.map([{"text": "a"}], "{text}", progress_dir=(mine := tmp_path / "mine"))
+    (mine / "results.csv").touch()
+    client.map([{"text": "a"}], "{text}", progress_dir=mine, keep_answers=False)
+    assert sorted(each.name for each in mine.iterdir()) == ["lock", "results.csv"]

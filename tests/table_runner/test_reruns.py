@@ -1,11 +1,15 @@
 """A run computes nothing that an earlier one has, and keeps nothing that it no longer needs."""
 
+import errno
 import hashlib
 import io
 import itertools
 import json
+import os
+import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -182,3 +186,40 @@ def test_the_steps_without_a_service_write_the_same_file(desk):
     assert offline.failed_ids(spec, source, lines) == {"row-4"}
     assert offline.write_output(spec, source, lines[:1], path).failures == {"not_run": 2}
     assert desk.answers("offline.csv") == ["A", "", "A", ""]
+
+
+def test_the_users_files_outlive_a_progress_folder_that_is_deleted(desk):
+    desk.run("a", "first.csv")
+    (desk.folder / "first.csv.fairlane").rename(mine := desk.folder / "out.csv.fairlane")
+    (mine / "thesis.txt").touch()
+    with closing(sqlite3.connect(mine / "progress.sqlite")) as db, db:
+        db.execute("DELETE FROM answers")
+    with pytest.raises(FatalError, match="names the column"):
+        desk.run("a", prompt="{typo}")
+    assert ((mine / "thesis.txt").exists(), desk.run("a")) == (True, ["a"])
+
+
+def test_answers_are_no_easier_to_read_than_the_user_has_made_them(desk):
+    (progress := desk.folder / "out.csv.fairlane").mkdir(0o755)
+    for name in ("out.csv", "digest.csv"):
+        (desk.folder / name).touch(0o600)
+    desk.run("a", reduce="{answers}")
+    made = (progress, desk.folder / "out.csv", desk.folder / "digest.csv")
+    assert [each.stat().st_mode & 0o777 for each in made] == [0o700, 0o600, 0o600]
+
+
+def test_a_full_disk_leaves_the_last_output_whole_if_the_progress_is_on_another(desk, monkeypatch):
+    def across_disks(*_):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    def fill_up(_, target, **how):
+        Path(target).write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    desk.run("a")
+    before = set(desk.folder.iterdir())
+    monkeypatch.setattr(os, "rename", across_disks)
+    monkeypatch.setattr(shutil, "copyfile", fill_up)
+    with pytest.raises(FatalError, match="No space left"):
+        desk.run("b")
+    assert (desk.answers(), set(desk.folder.iterdir())) == (["A"], before)

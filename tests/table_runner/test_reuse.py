@@ -59,6 +59,7 @@ def test_a_trial_is_reused_by_its_model_whatever_that_is_called(api, tmp_path):
     code, said = run(tmp_path, *words)
     assert (code, rows_sent(api), "reused" in said) == (3, 3, False)
     assert "0 rows answered and 4 failed" in said and "would fail again" in said
+    assert "answers are kept" not in said
     error = "The tokens ran out before the answer began. Raise --max-tokens."
     assert {(row["answer"], row["error"]) for row in rows_of(tmp_path / "out.csv")} == {("", error)}
 

@@ -176,6 +176,7 @@ def test_requests_for_several_routes_come_back_in_order(api, tmp_path, monkeypat
         ("-o out.csv --prompt {text} --embed --model tiny", "tiny"),
         ("-o out.csv --prompt {text} --reduce {answers}", "needs --reduce-output"),
         ("-o out.csv --prompt {text} --reduce {answers} --reduce-output out.csv", "other than"),
+        ("-o bad.json --prompt-file bad.json", "would replace --prompt-file"),
         ("-o in.csv --prompt {text}", "other than the input"),
         ("-o out.csv --prompt {text} --model other", "Models served: tiny"),
         ("-o out.csv --prompt {text} --schema bad.json --max-tokens 9", "Invalid type"),
