@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..schemas.batches import MAX_FILE_BYTES, MAX_ROWS
-from ..tables.results import Json, Summary, problem_of, reply_of
+from ..tables.results import Json, Summary, finish_reason_of, problem_of, reply_of
 from .inputs import RowRequest, unsent_result, with_fields
 from .models import ServedModel, ServedModels, model_for
 from .progress import NO_MODEL, PendingBatch, Progress
@@ -290,8 +290,7 @@ class Round:
             for result, line in results:
                 self.tokens += (reply_of(result).get("usage") or {}).get("total_tokens", 0)
                 key = result["custom_id"]
-                # An earlier run's request may be of a kind that `is_failure` cannot read.
-                judge = is_failure if self._tick_off(key, pending.model) else problem_of
+                judge = is_failure if self._tick_off(key, pending.model) else _may_have_failed
                 self._store(key, pending.model, not judge(result), line)
             self._run("UPDATE {todo} SET batch = NULL WHERE batch = ?", pending.name)
             self._run("DELETE FROM batched WHERE batch = ?", pending.name)
@@ -337,3 +336,8 @@ class Round:
 
     def _run(self, query: str, *values: object) -> Any:
         return self.progress.db.execute(query.format_map(self._tables), values)
+
+
+def _may_have_failed(result: Json) -> bool:
+    """Judges an earlier run's result, whose settings are unknown. One cut short may be no use."""
+    return bool(problem_of(result)) or finish_reason_of(result) == "length"

@@ -223,3 +223,11 @@ def test_a_full_disk_leaves_the_last_output_whole_if_the_progress_is_on_another(
     with pytest.raises(FatalError, match="No space left"):
         desk.run("b")
     assert (desk.answers(), set(desk.folder.iterdir())) == (["A"], before)
+
+
+def test_a_stub_from_a_cancelled_batch_does_not_keep_its_row_from_being_split(desk):
+    desk.service.context, rows = 100, ["word " * 90, "b"]
+    desk.interrupt(rows, 1, max_tokens=20)
+    desk.interrupt(rows, 0, max_tokens=20, long="split")
+    desk.run(rows, max_tokens=20, long="split")
+    assert (desk.summary.split, desk.summary.failures) == (1, {})
