@@ -222,11 +222,14 @@ class Run:
         """Cuts or splits the unanswered rows that are too long. False if there are none."""
         assert isinstance(self.table, TableInput)
         name = next(name for name, each in self._served.items() if each is model)
-        window = ContextWindow(
-            service, name, model.max_model_len, self.spec.system, self.spec.embed
-        )
+        state, model_id = f"{self._state_name} counts", str(self._progress.identify(model))
+        kept = None if self.is_fresh else state_of(self._progress.db, state)
+        spec, counts = self.spec, (kept or {}).get(model_id)
+        window = ContextWindow(service, name, model.max_model_len, spec.system, spec.embed, counts)
         fitter = self.table.fitter(window.count, window.size)
-        return self.rows.replace(fitter.plain_bytes, partial(self.table.fitted, fitter))
+        has_changed = self.rows.replace(fitter.plain_bytes, partial(self.table.fitted, fitter))
+        self._progress.set_state(state, {model_id: window.counts})
+        return has_changed
 
     def _drive(
         self,

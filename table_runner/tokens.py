@@ -1,5 +1,6 @@
 """Says whether a prompt fits a model's context, and asks the service only when in doubt."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import msgspec
@@ -8,12 +9,15 @@ from ..schemas import wire
 from ..schemas.errors import ServiceError
 from ..tables.answers import TextAnswers
 from .estimate import ask_estimate
+from .inputs import digest
 from .service import Service
 
 # A tokenizer may put a space in front of a text, or spell a few characters out.
 _SLACK_TOKENS = 16
 # For the template of a model whose tokenizer the service lacks.
 _ASSUMED_TEMPLATE_TOKENS = 256
+# Each takes some 150 bytes of memory.
+_MOST_COUNTS_KEPT = 100_000
 
 
 class ContextWindow:
@@ -26,8 +30,13 @@ class ContextWindow:
         size: int,
         system: str | None = None,
         embeds: bool = False,
+        earlier_counts: Mapping[str, int] | None = None,
     ) -> None:
+        """`earlier_counts` are the `counts` of an earlier run on this model."""
         self.size = size
+        # The tokens of the requests that were counted, by their hashes.
+        self.counts: dict[str, int] = {}
+        self._earlier_counts = earlier_counts or {}
         self._service, self._model = service, model
         self._system, self._embeds, self._can_count = system, embeds, True
 
@@ -57,7 +66,11 @@ class ContextWindow:
     def _tokenized(self, prompt: str) -> int:
         chat = TextAnswers(self._system).request_body(prompt, {})
         body = {"model": self._model} | ({"prompt": prompt} if self._embeds else chat)
-        return self._service.request("POST", "/tokenize", json=body)["count"]
+        if (count := self._earlier_counts.get(key := digest(msgspec.json.encode(body)))) is None:
+            count = self._service.request("POST", "/tokenize", json=body)["count"]
+        if len(self.counts) < _MOST_COUNTS_KEPT:
+            self.counts[key] = count
+        return count
 
     @cached_property
     def _embedders_prompt_tokens(self) -> int:

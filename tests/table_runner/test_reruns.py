@@ -231,3 +231,16 @@ def test_a_stub_from_a_cancelled_batch_does_not_keep_its_row_from_being_split(de
     desk.interrupt(rows, 0, max_tokens=20, long="split")
     desk.run(rows, max_tokens=20, long="split")
     assert (desk.summary.split, desk.summary.failures) == (1, {})
+
+
+def test_a_long_row_is_counted_again_only_if_it_or_the_model_has_changed(desk):
+    def is_counted(rows, **how):
+        desk.service.before["POST /tokenize"] = lambda: None
+        desk.run(rows, long="split", max_tokens=20, **how)
+        return "POST /tokenize" not in desk.service.before
+
+    desk.service.context, rows = 100, ["Some words. " * 99]
+    assert (is_counted(rows), is_counted([*rows, "new"]), desk.summary.split) == (True, False, 1)
+    assert is_counted(rows, system="Be brief.") and is_counted(rows, system="Be brief.", fresh=True)
+    desk.service.fingerprints["m"] = {"weights": "tuned"}
+    assert is_counted(rows, system="Be brief.")
