@@ -89,7 +89,7 @@ def run(
                 click.echo(f"{file}: {note}", err=True)
             if dry_run or output is None:
                 _preview(run, service)
-            elif not _complete(run, service, schedule, output, flags["reduce_output"], began):
+            elif not _complete(run, service, schedule, file, output, flags["reduce_output"], began):
                 sys.exit(SOME_ROWS_FAILED)
     except InputError as error:
         raise FatalError(f"{file}: {error}") from None
@@ -131,11 +131,13 @@ def _complete(
     run: "Run",
     service: _Service,
     schedule: "Schedule",
+    file: Path,
     output: Path,
     reduce_output: Path | None,
     began: float,
 ) -> bool:
     """Answers the rows and writes the outputs. False if a row or a group has failed."""
+    from ...tables.formats.folders import list_as_output
     from .output import print_advice, print_reduction, print_summary
     from .status import showing_status
 
@@ -146,10 +148,12 @@ def _complete(
                 with showing_status() as show:
                     run.answer(client, show, schedule)
             summary = run.write(output)
+            list_as_output(file, output)
             print_summary(run, summary, output, time.monotonic() - began)
             if client and reduce_output:
                 with showing_status() as show:
                     reduction = run.reduce(client, show, reduce_output)
+                list_as_output(file, reduce_output)
                 print_reduction(run, reduction, reduce_output)
             run.finish()
     except BaseException:

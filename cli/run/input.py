@@ -15,6 +15,7 @@ from ...table_runner.spec import RunSpec, SpecError
 from ...tables.formats.folders import read_folder
 from ...tables.reading import require_pyarrow
 from .options import TYPED_TIMES
+from .status import reading_status
 
 _AS_GIVEN = (
     *("embed", "max_tokens", "temperature", "sheet", "header_line", "limit"),
@@ -51,7 +52,7 @@ def source_of(file: Path, output: Path | None, flags: dict[str, Any]) -> Source:
         _say_encoding(file)
         return file
     own = (flags[name] for name in ("reduce_output", "progress_dir", "prompt_file", "schema"))
-    return read_folder(file, list(filter(None, (output, *own))))
+    return read_folder(file, list(filter(None, (output, *own))), reading_status())
 
 
 def check_outputs(file: Path, output: Path | None, flags: dict[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """Shows how far `fairlane run` is: as a bar on a terminal, and elsewhere as a line now and then."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import date, datetime
 
@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress
 
 from ...table_runner.driver import Show, Status
 
-_LINE_EVERY_S = 10
+_LINE_EVERY_S, _FIRST_LINE_S = 10, 2
 _HELD_BACK = "The service has no room for all of the run's batches yet. Keep this command running."
 
 
@@ -43,6 +43,19 @@ def showing_status() -> Iterator[Show]:
 
     with bar if console.is_terminal else nullcontext():
         yield show
+
+
+def reading_status() -> Callable[[int, int], None]:
+    """Says now and then how many of a folder's files have been read."""
+    due = time.monotonic() + _FIRST_LINE_S
+
+    def show(done: int, total: int) -> None:
+        nonlocal due
+        if (now := time.monotonic()) >= due:
+            due = now + _LINE_EVERY_S
+            click.echo(f"{done:,} of {total:,} files read", err=True)
+
+    return show
 
 
 def describe(status: Status, rows_a_second: float) -> str:

@@ -4,7 +4,8 @@ import os
 import stat
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ...schemas.errors import FatalError, first_line
@@ -19,23 +20,37 @@ MEMORY_BYTES = 2 * 1024**3
 
 # What Windows and macOS leave in folders, and their file managers hide.
 _SYSTEM_NAMES = ("thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "icon\r")
+# Lists what runs over a folder have written inside it, with a path on each line.
+_OUTPUTS = ".fairlane-outputs"
 
 
-def read_folder(folder: Path, left_out: Collection[Path] = ()) -> Table:
+def read_folder(
+    folder: Path,
+    left_out: Collection[Path] = (),
+    show: Callable[[int, int], None] = lambda done, total: None,
+) -> Table:
     """Reads the files in the order of their paths, each as its row is asked for.
 
     Hidden files, runs' outputs and their progress get no row, and nor does what is `left_out`.
+    `show` is told how many files have been read, and of how many.
     """
+    root, named = folder.resolve(), {each.resolve() for each in left_out}
+    earlier = sorted(each for each in _outputs_in(root) - named if each.exists())
     try:
-        paths = list(_walk(folder.resolve(), {each.resolve() for each in left_out}))
+        paths = list(_walk(root, {*named, *earlier}))
     except OSError as error:
         raise FatalError(f"{folder} cannot be listed ({error.strerror})") from None
-    root, problems, notes = folder.resolve(), {}, list[str]()
+    problems, first_notes = {}, list[str]()
+    if earlier:
+        remark = f"left out as an earlier output, which {_OUTPUTS} lists"
+        first_notes.append(_note(_shown(earlier[0].name), len(earlier) - 1, remark))
+    notes = first_notes.copy()
 
     def rows() -> Iterator[NumberedRow]:
         counts, first = Counter[str](), dict[str, str]()
         with Sandbox(CPU_S, MEMORY_BYTES) as sandbox:
             for number, path in enumerate(paths, 1):
+                show(number - 1, len(paths))
                 name = _shown(path.relative_to(root).as_posix())
                 try:
                     text, remark = _read(sandbox, path)
@@ -46,10 +61,29 @@ def read_folder(folder: Path, left_out: Collection[Path] = ()) -> Table:
                 if remark:
                     counts[remark] += 1
                     first.setdefault(remark, name)
-                    notes[:] = (_note(first[each], n - 1, each) for each, n in counts.items())
+                    notes[len(first_notes) :] = (
+                        _note(first[e], n - 1, e) for e, n in counts.items()
+                    )
                 yield number, [Cell(name), Cell(text)]
 
     return Table(["path", "text"], rows(), notes=notes, problems=problems, is_folder=True)
+
+
+def list_as_output(folder: Path, path: Path) -> None:
+    """If `path` is inside the folder, keeps later runs from reading it as a document."""
+    root, path = folder.resolve(), path.resolve()
+    if path.is_relative_to(root) and path not in _outputs_in(root):
+        # Only a subfolder may be writable.
+        with suppress(OSError), (root / _OUTPUTS).open("ab") as file:
+            file.write(os.fsencode(path.relative_to(root)) + b"\n")
+
+
+def _outputs_in(root: Path) -> set[Path]:
+    try:
+        lines = (root / _OUTPUTS).read_bytes().splitlines()
+    except OSError:
+        return set()
+    return {root / os.fsdecode(line) for line in lines if line}
 
 
 def _note(first: str, others: int, remark: str) -> str:

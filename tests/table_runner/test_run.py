@@ -249,7 +249,8 @@ def test_a_folders_long_documents_are_split_by_the_models_own_tokens(api, tmp_pa
         "1 would fail with unsupported_file, first on old.doc"
         in run(tmp_path, *chat, "--dry-run")[1]
     )
-    for each in (chat, [*words, "--embed"]):
+    digest = ["--reduce", "{answers}", "--reduce-max-tokens", 4, "--reduce-output", "in/digest.md"]
+    for each in ([*chat, *digest], [*words, "--embed"]):
         code, said = run(tmp_path, *each, "-o", "in/out.csv")
         *pieces, old = rows_of(tmp_path / "in/out.csv")
         assert (code, f"1 row split into {len(pieces)}," in said, old["path"]) == (

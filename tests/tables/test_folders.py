@@ -18,7 +18,7 @@ from fairlane.table_runner.run import Run
 from fairlane.table_runner.spec import RunSpec
 from fairlane.tables.formats import documents, folders
 from fairlane.tables.formats.documents import UnreadableDocument, read_document
-from fairlane.tables.formats.folders import read_folder
+from fairlane.tables.formats.folders import list_as_output, read_folder
 
 from ..table_runner.scripted import ScriptedService
 
@@ -211,3 +211,16 @@ def test_a_parsers_own_error_fails_only_its_file(tmp_path, monkeypatch):
     table = read_folder(tmp_path)
     assert [cells[1].text for _, cells in table.rows] == ["", "fine"]
     assert "a surprise" in table.problems[1]["message"]
+
+
+def test_an_earlier_output_is_no_document_of_the_folder_that_it_was_made_from(tmp_path):
+    (tmp_path / "digests").mkdir()
+    for name in ("a.md", "digests/monday.md"):
+        (tmp_path / name).write_text("text")
+    list_as_output(tmp_path, tmp_path / "digests/monday.md")
+    list_as_output(tmp_path / "digests", tmp_path / "a.md")
+    seen = []
+    table = read_folder(tmp_path, show=lambda *counts: seen.append(counts))
+    assert ([cells[0].text for _, cells in table.rows], seen) == (["a.md"], [(0, 1)])
+    assert table.notes[0].startswith("monday.md: left out as an earlier output")
+    assert [cells[0].text for _, cells in read_folder(tmp_path / "digests").rows] == ["monday.md"]
