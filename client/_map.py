@@ -40,6 +40,7 @@ log = logging.getLogger("fairlane.client")
 # A batch may wait and run for three days.
 KEPT_S = 7 * 24 * 3600
 
+_GOES_ON = "map: a batch goes on. The same call collects it; `fairlane batches cancel %s` stops it"
 _FLAG = re.compile(r"(?<!\S)(?:fairlane run )?--(?:long (split|truncate)|([a-z][a-z-]*))")
 
 
@@ -89,8 +90,14 @@ class MapCall:
         assert isinstance(run.table, TableInput)
         run.table.reword = _reworded
         if run.rows.total:
-            with _progress_bar(run, self.progress_bar) as show:
-                run.answer(service, show, schedule)
+            try:
+                with _progress_bar(run, self.progress_bar) as show:
+                    run.answer(service, show, schedule)
+            except BaseException:
+                # A call with another prompt or other rows will not know of them.
+                for id in run.batch_ids:
+                    log.warning(_GOES_ON, id)
+                raise
         summary, columns, rows, split_columns = run.table.answered(run.outcomes)
         made = frame.extended(columns, list(rows()), split_columns)
         run.finish(self.keep_answers)

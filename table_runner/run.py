@@ -114,6 +114,11 @@ class Run:
         return bool(self._progress.pending_batches())
 
     @property
+    def batch_ids(self) -> list[str]:
+        """The ids of those batches, as far as the service has told them."""
+        return [each.batch_id for each in self._progress.pending_batches() if each.batch_id]
+
+    @property
     def reduce_rounds(self) -> list[Round]:
         return [each.round for each in self._drivers[1:]]
 

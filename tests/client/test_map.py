@@ -17,6 +17,7 @@ import pytest
 
 from fairlane.client import AsyncClient, Client, FairlaneError
 
+from ..table_runner.desk import Stopped, stop
 from ..table_runner.scripted import ScriptedService
 
 STORY = " ".join(f"Sentence number {n} ends here." for n in range(30))
@@ -212,3 +213,10 @@ def test_keeping_no_answers_deletes_nothing_else_in_the_folder(client, tmp_path)
     (mine / "results.csv").touch()
     client.map([{"text": "a"}], "{text}", progress_dir=mine, keep_answers=False)
     assert sorted(each.name for each in mine.iterdir()) == ["lock", "results.csv"]
+
+
+def test_an_interrupt_names_the_batch_that_goes_on(client, service, caplog):
+    service.before["GET /v1/batches/batch1"] = stop
+    with pytest.raises(Stopped):
+        client.map([{"text": "a"}], "{text}")
+    assert "fairlane batches cancel batch1" in caplog.text
