@@ -44,10 +44,10 @@ class _Service:
         if not self.url:
             click.echo(f"Loading {self.flags['--model']}", err=True)
         flags = [f"{option}={value}" for option, value in self.flags.items()]
-        with (
-            nullcontext(self.url) if self.url else own_service(folder, flags, role) as url,
-            connect(url, self.key, LONG_PATIENCE_S) as client,
-        ):
+        started = (
+            nullcontext((self.url, self.key)) if self.url else own_service(folder, flags, role)
+        )
+        with started as (url, key), connect(url, key, LONG_PATIENCE_S) as client:
             yield client
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...schemas.errors import FatalError
+from ...schemas.policy import OPEN_TENANT, hash_key
 
 # Of the FAIRLANE_* variables, these would tie it to some other deployment.
 _NOT_INHERITED = re.compile(
@@ -27,10 +29,16 @@ main.main()
 
 
 @contextmanager
-def own_service(folder: Path, model_flags: list[str], role: str = "serve") -> Iterator[str]:
-    """Starts a service and yields its URL. Its state stays in `folder`, for the next start."""
-    log = folder / _LOG
-    flags = [*model_flags, "--port", "0", "--data-dir", str(folder / _DATA)]
+def own_service(
+    folder: Path, model_flags: list[str], role: str = "serve"
+) -> Iterator[tuple[str, str]]:
+    """Starts a service and yields its URL and key. Its state stays in `folder` for next time."""
+    log, data = folder / _LOG, folder / _DATA
+    key, policy = _key_in(data), data / "run-policy.toml"
+    # Without a key, every user of the machine could read the prompts and the answers. The tenant
+    # is that of a service without keys, whose batches an earlier release may have left here.
+    policy.write_text(f'[tenants.{OPEN_TENANT}]\nkeys = ["{hash_key(key)}"]\n')
+    flags = [*model_flags, "--port", "0", "--data-dir", str(data), "--config", str(policy)]
     env = {name: value for name, value in os.environ.items() if not _NOT_INHERITED.fullmatch(name)}
     with log.open("wb") as sink:
         process = subprocess.Popen(
@@ -47,10 +55,19 @@ def own_service(folder: Path, model_flags: list[str], role: str = "serve") -> It
                 last = (log.read_text(errors="replace") or "it exited").splitlines()[-1]
                 raise FatalError(last.removeprefix("error: "))
             time.sleep(0.1)
-        yield ready[1]
+        yield ready[1], key
     finally:
         process.terminate()
         process.communicate()
+
+
+def _key_in(data: Path) -> str:
+    """The service's key, which is made at its first start."""
+    data.mkdir(mode=0o700, exist_ok=True)
+    (path := data / "run-key").touch(0o600)
+    if not (key := path.read_text()):
+        path.write_text(key := secrets.token_urlsafe())
+    return key
 
 
 def delete_state(folder: Path) -> None:

@@ -10,12 +10,14 @@ import signal
 from datetime import datetime
 from pathlib import Path
 
+import httpx2
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from devkit.local import free_port
 from devkit.processes import FAIRLANE, Server
+from fairlane.cli.run.own_service import own_service
 
 from ..commands import fairlane
 from ..deployment import Deployment, eventually
@@ -226,6 +228,15 @@ def test_the_nightly_example_waits_for_its_time_and_sends_only_new_tickets(
     assert f"{len(tickets)} answers combined" in now.output
     topics = dict.fromkeys(row["topic"] for row in rows_of(tmp_path / "classified.csv"))
     assert re.findall("^## (.*)", (tmp_path / "digest.md").read_text(), re.M) == list(topics)
+
+
+def test_a_runs_own_service_lets_no_other_user_of_the_machine_in(tmp_path, tiny):
+    with (
+        own_service(tmp_path, [f"--model={tiny}"], "api") as (url, key),
+        httpx2.Client(base_url=url, trust_env=False) as http,
+    ):
+        replies = [http.get("/v1/files", headers=each) for each in ({}, {"x-api-key": key})]
+    assert [each.status_code for each in replies] == [401, 200]
 
 
 @pytest.mark.real_model
