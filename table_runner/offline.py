@@ -17,22 +17,16 @@ from .inputs import Input, RowRequest, input_of, read_requests, unsent_result, w
 from .service import batch_line
 from .spec import RunSpec
 
-NOT_RUN = {"code": "not_run", "message": "This row has not run yet."}
-
 
 @dataclass(slots=True)
 class Requests:
     """What `write_requests` found in the input."""
 
-    url: str = ""
     rows: int = 0
     # The rows that have nothing to ask.
     skipped: int = 0
     # For each `custom_id` in the file, the line of the first row that it answers.
     lines: dict[str, int] = field(default_factory=dict)
-    first_body: bytes | None = None
-    # What the user should know of how the input was read.
-    notes: list[str] = field(default_factory=list)
 
 
 def write_requests(spec: RunSpec, source: Path, file: IO[bytes]) -> Requests:
@@ -40,20 +34,18 @@ def write_requests(spec: RunSpec, source: Path, file: IO[bytes]) -> Requests:
     given, found = input_of(spec, source), Requests()
     shared_fields = given.shared_fields(spec)
     for request, custom_id in _with_ids(given, source, spec.limit):
-        found.url, found.rows = request.url, found.rows + 1
+        found.rows += 1
         if request.body is None:
             found.skipped += request.problem is None
         elif custom_id not in found.lines:
             found.lines[custom_id] = request.source[0]
             body = with_fields(request.body, shared_fields)
-            found.first_body = found.first_body or body
             file.write(batch_line(custom_id, request.url, body))
-    found.notes = list(given.notes)
     return found
 
 
 def write_output(
-    spec: RunSpec, source: Path, results: Iterable[bytes], path: Path, not_run: Json = NOT_RUN
+    spec: RunSpec, source: Path, results: Iterable[bytes], path: Path, not_run: Json
 ) -> Summary:
     """Writes the file that `fairlane run` would, from the batch's result lines in any order.
 

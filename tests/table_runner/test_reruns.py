@@ -176,15 +176,16 @@ def test_the_steps_without_a_service_write_the_same_file(desk):
     source, file, path = desk.folder / "in.csv", io.BytesIO(), desk.folder / "offline.csv"
     found = offline.write_requests(spec, source, file)
     assert (found.rows, found.lines) == (4, {"row-1": 2, "row-2": 3, "row-4": 5})
-    assert json.loads(found.first_body) == desk.service.ran[0]
+    assert json.loads(file.getvalue().splitlines()[0])["body"] == desk.service.ran[0]
     desk.service.files["f"] = file.getvalue()
     desk.service.add_batch("b", "f", "m")
     desk.service.work()
     lines = desk.service.files["b-output"].splitlines(keepends=True)
-    offline.write_output(spec, source, reversed(lines), path)
+    not_run = {"code": "not_run", "message": "Not yet."}
+    offline.write_output(spec, source, reversed(lines), path, not_run)
     assert path.read_bytes() == (desk.folder / "out.csv").read_bytes()
     assert offline.failed_ids(spec, source, lines) == {"row-4"}
-    assert offline.write_output(spec, source, lines[:1], path).failures == {"not_run": 2}
+    assert offline.write_output(spec, source, lines[:1], path, not_run).failures == {"not_run": 2}
     assert desk.answers("offline.csv") == ["A", "", "A", ""]
 
 
