@@ -27,7 +27,7 @@ from ..store.uploads import Upload, Uploads
 _SAMPLE_BYTES, _SAMPLE_LINES = 1024 * 1024, 1000
 
 # Rough sizes, which serve only until some rows have run.
-_BYTES_PER_TOKEN, _IMAGE_TOKENS = 4, 500
+_BYTES_PER_TOKEN, _IMAGE_TOKENS, _CHAT_TEMPLATE_TOKENS = 4, 500, 30
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
 _HOUR_S = 3600
@@ -148,6 +148,9 @@ def _size(bodies: list[dict[str, Any]], rows: int, generates: bool) -> wire.Batc
     prompt_tokens = fmean(sum(_tokens(body)) for body in bodies)
     if not generates:
         return wire.BatchSize(rows, round(prompt_tokens), 0)
+    prompt_tokens += _CHAT_TEMPLATE_TOKENS * fmean(
+        "messages" in body or "input" in body for body in bodies
+    )
     limits = [_count(body, *_OUTPUT_LIMITS) for body in bodies]
     min_tokens = fmean(
         limit if body.get("ignore_eos") is True else _count(body, "min_tokens")

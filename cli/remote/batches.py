@@ -35,7 +35,7 @@ def batches() -> None:
 def list_batches(client: "Client", **query: Any) -> None:
     """Your batches, newest first."""
     columns = ["Batch", "File", "Status", "Rows", "Completed", "Failed", "Created", "Time left"]
-    columns += ["Deadline", "On track"]
+    columns.append("Deadline")
     print_page(client.request("GET", "/v1/batches", query), columns, _batch_row)
 
 
@@ -110,17 +110,8 @@ def _batch_row(batch: dict[str, Any]) -> tuple[object, ...]:
     rows = batch["request_counts"]
     counts = (rows["total"], rows["completed"], _failed(batch))
     times = (local_time(batch["created_at"]), seconds(batch["eta_s"]))
-    deadline = batch["finish_by"] and local_time(batch["finish_by"])
-    on_track = {True: "yes", False: "no", None: None}[batch["on_track"]]
-    return (
-        batch["id"],
-        batch["input_filename"],
-        batch["status"],
-        *counts,
-        *times,
-        deadline,
-        on_track,
-    )
+    deadline = batch["finish_by"] and _verdict(batch)
+    return batch["id"], batch["input_filename"], batch["status"], *counts, *times, deadline
 
 
 def _failed(batch: dict[str, Any]) -> int:
