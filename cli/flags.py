@@ -66,17 +66,19 @@ class Time(click.types.StringParamType):
     """A point in time, as Unix seconds. `02:00` is the next such time on the local clock.
 
     If the eager option that `after` names is given, `02:00` is the next such time after that.
+    With `is_past`, it is the next such time after this time yesterday.
     """
 
     name = "time"
 
-    def __init__(self, after: str = "") -> None:
-        self._after = after
+    def __init__(self, after: str = "", is_past: bool = False) -> None:
+        self._after, self._back_s = after, 86400 * is_past
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         start = ctx.params.get(self._after) if ctx else None
+        after = max(time.time() - self._back_s, start if type(start) is float else 0)
         try:
-            return local_time(str(value), max(time.time(), start if type(start) is float else 0))
+            return local_time(str(value), after)
         except ValueError as error:
             return self.fail(f"{error}. A local time such as 02:00 works too", param, ctx)
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 _ENDINGS = ("completed", "failed", "expired", "cancelled")
 
+_PAST = Time(is_past=True)
+
 
 @click.group()
 def batches() -> None:
@@ -29,8 +31,8 @@ def batches() -> None:
 @click.option("--limit", type=click.IntRange(1, 100), default=20, show_default=True)
 @click.option("--after", metavar="BATCH_ID", help="For the next page: the last id shown.")
 @click.option("--filename", metavar="TEXT", help="Only those whose input file's name has this.")
-@click.option("--since", "created_after", type=Time(), help="Only those created from this date on.")
-@click.option("--before", "created_before", type=Time(), help="Only those created before this.")
+@click.option("--since", "created_after", type=_PAST, help="Only those created from this time on.")
+@click.option("--before", "created_before", type=_PAST, help="Only those created before this.")
 @with_client
 def list_batches(client: "Client", **query: Any) -> None:
     """Your batches, newest first."""

@@ -61,7 +61,13 @@ def test_every_command_has_only_flags_that_exist():
 def test_the_examples_that_talk_to_a_service_succeed(on_kafka):
     require("curl", "curl")
     api = on_kafka.api("--max-model-len", 100, role="serve")
+    table = ROOT / "docs" / "examples" / "tickets.csv"
+    form = {"data": {"purpose": "table"}, "files": {"file": (table.name, table.read_bytes())}}
+    report = {"file_id": api.post("/v1/files", **form).json()["id"], "prompt": "{text}"}
     values = {
+        "docs/examples/tickets.csv": str(table),
+        "FILE_ID": report["file_id"],
+        "REPORT_ID": api.post("/v1/reports", json=report).json()["id"],
         "JOB_ID": api.outcome(api.submit())["id"],
         "WORKER_ID": eventually(lambda: api.queue()["workers"])[0]["id"],
         "http://127.0.0.1:8000": api.server.url,
