@@ -21,7 +21,7 @@ from fairlane.engine.layers.cuda.runner import FusedRunner
 from fairlane.engine.layers.program import Route
 from fairlane.engine.models.families import describe
 from fairlane.engine.models.runner import PackedBatch
-from fairlane.engine.scheduler.sequence import Chunk, Sequence, Table
+from fairlane.engine.scheduler.sequence import BlockTable, Chunk, Sequence
 from fairlane.engine.weights.layouts import Wide, stack
 from fairlane.engine.weights.linear import Linear
 from fairlane.engine.weights.lora import LoraWeights
@@ -61,7 +61,7 @@ def test_the_attention_kernel_equals_plain_torch(
     cache = torch.full((2, 40 * 16, kv_heads, size), torch.nan, dtype=dtype)
     for length, tokens in ((200, 1), (1, 1), (137, 19), (64, 1)):
         sequence = Sequence(request(0, length, 1))
-        sequence.tables = [table := Table(blocks.pop() for _ in range(-(-length // 16)))]
+        sequence.tables = [table := BlockTable(blocks.pop() for _ in range(-(-length // 16)))]
         sequence.computed, table.stop = length - tokens, len(table)
         written = [16 * table[at // 16] + at % 16 for at in range(sequence.computed)]
         cache[:, written] = torch.randn(2, len(written), kv_heads, size, dtype=dtype)
@@ -81,7 +81,7 @@ def test_one_long_context_is_split_among_many_short_ones(monkeypatch):
     chunks = []
     for length in [650] * 200 + [100_000] + [650] * 55:
         sequence = Sequence(request(0, length, 1))
-        sequence.tables, sequence.computed = [Table()], length - 1
+        sequence.tables, sequence.computed = [BlockTable()], length - 1
         chunks.append(Chunk(sequence, 1))
     step = layout.Layout(256, 256, 4)
     tiles = step.view(step.pack(chunks, PackedBatch(chunks))).tiles
@@ -190,7 +190,7 @@ def test_every_operation_equals_its_reference_in_a_large_step_and_in_a_graph(nam
     runner = FusedRunner(program, Limits(1, 32, 32, 0), use_graphs=True)
     runner.allocate(2 * len(program.windows), 1)
     sequence = Sequence(request(0, prompt, 1, prompt_logprobs=0))
-    sequence.tables = [Table([2 * n + 1, 2 * n]) for n in range(len(program.windows))]
+    sequence.tables = [BlockTable([2 * n + 1, 2 * n]) for n in range(len(program.windows))]
     found = []
     for tokens, source in ((17, -1), (3, 0)):
         chunk = Chunk(sequence, tokens)
