@@ -111,7 +111,7 @@ class Trials:
                 if isinstance(job, Refusal):
                     refused.fail(request.line, _problem(job))
                 else:
-                    rows.append(self.replies.reports.estimate(job))
+                    rows.append(self.replies.describer.estimate(job))
                 await asyncio.sleep(0)
         scale = prepared.requests / max(1, len(prepared.sample))
         prompt_tokens = scale * sum(each.prompt_tokens for each in rows)

@@ -11,7 +11,9 @@ from fairlane.text.model import load_model
 
 
 def catalog_with(*fingerprints, **flags):
-    workers = {n: SimpleNamespace(fingerprint=each) for n, each in enumerate(fingerprints)}
+    workers = dict(
+        enumerate(SimpleNamespace(fingerprint=each, precision="p") for each in fingerprints)
+    )
     return Catalog([], SimpleNamespace(workers=lambda _: workers), None, RenderFlags(**flags))
 
 
@@ -20,8 +22,9 @@ def test_a_gateway_without_weights_names_those_of_the_workers_that_can_answer(ti
     model = replace(tiny_model_files, fingerprint=structs.replace(whole, weights=None))
     tuned, other = structs.replace(whole, weights="z"), structs.replace(whole, config="z")
     parts = {name: each for name, each in structs.asdict(whole).items() if name != "loras"}
-    assert catalog_with(other).fingerprint(model) == parts | {"weights": None}
-    assert catalog_with(whole, whole).fingerprint(model) == parts
+    parts["defaults"] = catalog_with().fingerprint(model)["defaults"]
+    assert catalog_with(other).fingerprint(model) == parts | {"weights": None, "precision": None}
+    assert catalog_with(whole, whole).fingerprint(model) == parts | {"precision": "p"}
     assert catalog_with(tuned, whole).fingerprint(model)["weights"] == f"{whole.weights}+z"
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from devkit.quick_tokens import CRASH
 from fairlane.cli.main import fairlane
 from fairlane.schemas.errors import FatalError
 
+from ..batching import COMPLETIONS, line
 from ..deployment import ENDLESS, TENANTS, Deployment, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -210,7 +212,12 @@ def test_metrics_count_what_happened_and_keep_tenants_apart(site, command):
 def test_every_metric_that_the_deployment_files_and_docs_name_exists(site):
     site.acme.outcome(site.acme.submit())
     eventually(lambda: site.ops.queue()["workers"][0]["kv_cache_usage"] is not None)
+    file = site.ops.openai.files.create(file=("in.jsonl", line(1).encode()), purpose="batch")
+    times = {"start_at": time.time() + 20 * 3600, "finish_by": time.time() + 30 * 3600}
+    body = {"input_file_id": file.id, "endpoint": COMPLETIONS, **times}
+    batch = site.ops.post("/v1/batches", json=body).json()
     samples = metrics(site.ops)
+    site.ops.openai.batches.cancel(batch["id"])
     known, pattern = {each.name for each in samples}, r"\b(?:vllm:|fairlane_)\w+"
     deployed = "".join(path.read_text() for path in (ROOT / "deploy").rglob("*.*"))
     assert set(re.findall(pattern, deployed)) <= known

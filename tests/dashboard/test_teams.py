@@ -93,6 +93,7 @@ def test_an_admin_takes_on_a_team_by_keyboard_and_removes_it(page, site):
     page.get_by_role("link", name="__proto__").click()
     press(page, "Remove")
     agree(page, "Remove __proto__?")
+    expect(rows(page, "Tenants").first).to_be_visible()
     expect(rows(page, "Tenants")).not_to_contain_text(["__proto__"])
     assert "__proto__" not in tenants(site.ops) and not accepts(site.ops, key)
 

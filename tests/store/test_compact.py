@@ -140,6 +140,10 @@ def test_the_stored_sample_of_version_2_folds_whole(tmp_path):
             decoded = wire.decode(json.dumps(record).encode(), kind)
             # Releases no longer run side by side, so nothing reads a heartbeat's `features`.
             record.pop("features", None)
+            # That release had no scheduled jobs, which a summary now counts at its end.
+            for summary in record.get("summaries", {}).get("m", ()):
+                for counts in (summary, *summary[3].values()):
+                    counts += [0, 0]
             assert json.loads(wire.encode(decoded)) == record
 
 

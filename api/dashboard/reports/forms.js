@@ -12,6 +12,7 @@ export const LABELS = {
 // A message of the service, with the page's labels for the fields that it names. A row's error is
 // worded for `fairlane run`, and so names flags.
 export const inPageWords = (message) => message
+  .replace(/use fairlane run --long [^.]*/, "let the command `fairlane run` split it")
   .replace("--max-tokens", "`max_tokens`")
   .replace(/`(\w+)`/g, (quoted, name) => (Object.hasOwn(LABELS, name) ? `“${LABELS[name]}”` : quoted));
 
