@@ -34,10 +34,10 @@ _BRIEF_SPINS = {"GOMP_SPINCOUNT": "3000"}
 
 
 def require_engine(alternative: str) -> None:
-    """Refuses in an install without torch. `alternative` is the flag that needs no engine."""
-    if not find_spec("torch"):
+    """Refuses in the light install. `alternative` is the flag that needs no engine."""
+    if missing := " ".join(name for name in ("torch", "transformers") if not find_spec(name)):
         raise FatalError(
-            "the built-in engine needs torch, which is not installed; run `pip install torch`, "
+            f"the built-in engine is not installed; run `pip install {missing}`, "
             f"or use a running server with {alternative}"
         )
 

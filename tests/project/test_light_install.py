@@ -22,7 +22,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 WITHOUT_TORCH = [
     sys.executable,
     "-c",
-    "import sys; sys.modules.update(torch=None, matplotlib=None, pyarrow=None)\n"
+    "import sys; sys.modules.update(torch=None, transformers=None, matplotlib=None, pyarrow=None)\n"
     "from fairlane.cli.main import main; main()",
 ]
 RUN = ["run", "in.csv", "-o", "out.csv", "--prompt", "{text}", "--max-tokens", "3"]
@@ -35,9 +35,9 @@ def without_torch(folder, *words, **env):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
 
 
-def test_the_list_is_every_dependency_but_the_three_heavy_ones():
+def test_the_list_is_every_dependency_but_the_four_heavy_ones():
     listed = re.findall(r"^[^#\n].*", (ROOT / "requirements-light.txt").read_text(), re.M)
-    heavy = re.compile(r"(torch|matplotlib|pyarrow)\b")
+    heavy = re.compile(r"(torch|transformers|matplotlib|pyarrow)\b")
     assert listed == [each for each in PROJECT["dependencies"] if not heavy.match(each)]
 
 
@@ -64,7 +64,7 @@ def test_asking_for_the_engine_says_what_to_install(tmp_path, words, alternative
     # Had the model been looked for first, the complaint would be about that.
     done = without_torch(tmp_path, *words, "--model", "no/such/folder")
     (line,) = (done.stdout + done.stderr).splitlines()
-    assert (done.returncode, "`pip install torch`" in line) == (1, True), line
+    assert (done.returncode, "`pip install torch transformers`" in line) == (1, True), line
     assert line.endswith(alternative)
     assert [path.name for path in tmp_path.iterdir()] == ["in.csv"]
 
