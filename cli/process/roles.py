@@ -141,14 +141,31 @@ class Process:
         self._parts = parts
         self._stack = AsyncExitStack()
         self._workers: list[Worker] = []
+        self._was_told_to_stop = False
         self._outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(
         self, http: Http | None, engine: EngineSettings | None, place: WorkerRank
     ) -> None:
-        """Runs the process until a signal comes or a part fails."""
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._end, None)
+        """Runs the process until a signal comes or a part fails.
+
+        It raises `StartOver` only if no signal has come, even while it was shutting down for that.
+        """
+        loop, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
+        for number in signals:
+            loop.add_signal_handler(number, self._stop)
+        try:
+            await self._run(http, engine, place)
+        except StartOver:
+            # From here until the restart, a signal ends the process by itself.
+            for number in signals:
+                loop.remove_signal_handler(number)
+            if not self._was_told_to_stop:
+                raise
+
+    async def _run(
+        self, http: Http | None, engine: EngineSettings | None, place: WorkerRank
+    ) -> None:
         async with self._stack:
             self._stack.callback(self._parts.log.close)
             if endpoint := self._parts.common.otlp_traces_endpoint:
@@ -341,6 +358,10 @@ class Process:
         task = asyncio.create_task(work)
         task.add_done_callback(ended)
         return task
+
+    def _stop(self) -> None:
+        self._was_told_to_stop = True
+        self._end(None)
 
     def _end(self, error: BaseException | None) -> None:
         while isinstance(error, BaseExceptionGroup):
