@@ -4,7 +4,8 @@
 
 import { setBlocked } from "./dom.js";
 
-const CONTROLS = "a, button, input, select, textarea, summary, tr";
+// The rows of a grid are left out. They cannot be clicked, and grow as their answers arrive.
+const CONTROLS = "a, button, input, select, textarea, summary, tr:not(.grid tr)";
 // How long a button that has come under the pointer takes no clicks.
 const SETTLE_MS = 800;
 let pointer = null;
