@@ -139,7 +139,8 @@ def test_history_is_inherited_without_instructions_and_outlives_its_source(api, 
 
 def test_only_stored_responses_are_found(api):
     unstored = api.openai.responses.create(**SHORT, store=False).id
-    for name in (unstored, api.submit()["id"].replace("job_", "resp_"), "nothing"):
+    job = api.outcome(api.submit())
+    for name in (unstored, job["id"].replace("job_", "resp_"), "nothing"):
         assert api.get(f"{URL}/{name}").json()["error"]["code"] == "response_not_found"
 
 
