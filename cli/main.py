@@ -81,7 +81,8 @@ def _run(flags: dict[str, Any], *, api: bool, worker: bool) -> None:
     import uvloop
 
     from .logs import set_up_logs
-    from .process.roles import Process, prepare
+    from .process.parts import prepare
+    from .process.roles import Process
     from .siblings import WorkerRank, find_rank
 
     common, http = _pick(Common, flags), _pick(Http, flags) if api else None

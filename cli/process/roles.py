@@ -7,9 +7,8 @@ import shlex
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ...api.http.auth import Auth
@@ -17,12 +16,6 @@ from ...api.http.open_requests import RequestLimits
 from ...api.http.sites import TrustedSites
 from ...api.lost_keys import LOST_KEYS, missing_changes
 from ...api.store_identity import claim_if_first, watch_store
-from ...broker.backends.embedded import EmbeddedLog
-from ...broker.backends.kafka import KafkaLog
-from ...broker.backends.kafka_access import KafkaAccess, parse_options
-from ...broker.backends.kafka_oauth import OAuth
-from ...broker.log import Log
-from ...broker.policy_file import PolicyFile
 from ...broker.topics import Topics
 from ...broker.waiting import patiently
 from ...consumers.offsets import OffsetCommitter
@@ -33,16 +26,16 @@ from ...engine.upstream.handshake import Upstream
 from ...engine.upstream.start import start_upstream
 from ...protocols.settings import RenderFlags
 from ...schemas.errors import BrokerUnavailable, FatalError, StartOver
-from ...store.files import FileStore
 from ...store.views import Listeners
 from ...telemetry import traces
 from ...text.model import Model
-from ...text.replies.check import check_formats, check_parser_names
+from ...text.replies.check import check_formats
 from ..settings import Common, Http
 from ..siblings import WorkerRank, sibling
-from .http_server import HttpServer, Listener, allow_all_descriptors
+from .http_server import HttpServer
 from .log_parts import LogParts
-from .models import engines_for, load_models
+from .models import engines_for
+from .parts import Parts
 from .probes import serve_probes
 from .replica import Replica
 
@@ -52,75 +45,6 @@ logger = logging.getLogger("fairlane")
 _GRACE_S = 3.0
 _USAGE_PATIENCE_S = 30.0
 _LOOK_FOR_KEYS_EVERY_S = 2.0
-
-
-@dataclass(frozen=True, slots=True)
-class Parts:
-    """Everything that can be set up, and go wrong, before the event loop starts."""
-
-    common: Common
-    listener: Listener | None
-    probes: Listener | None
-    peers: Listener | None
-    policy_file: PolicyFile | None
-    files: FileStore
-    log: Log
-    kafka: KafkaAccess | None
-    models: list[tuple[Model, Path]]
-
-
-def prepare(common: Common, http: Http | None, probes: str | None, with_weights: bool) -> Parts:
-    """Opens the sockets, stores and models. The quick checks come first, and downloads last."""
-    allow_all_descriptors()
-    if http:
-        check_parser_names(http.reasoning_parser, http.tool_call_parser)
-    listener = Listener(http.host, http.port) if http else None
-    probed = _listener(probes, "--probes")
-    peers = _listener(http and http.peer_address, "--peer-address")
-    if peers and peers.is_any:
-        raise FatalError("--peer-address must be an address at which other replicas reach this one")
-    data_dir = common.data_dir
-    try:
-        # It holds prompts and answers.
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise FatalError(f"cannot create --data-dir {data_dir}: {error.strerror}") from error
-    policy_file = common.config and PolicyFile(common.config, data_dir, common.allow_removing_keys)
-    files = FileStore(common.files_url or str(data_dir / "files"))
-    kafka = _kafka_access(common, common.kafka) if common.kafka else None
-    log = KafkaLog(kafka) if kafka else EmbeddedLog(data_dir)
-    try:
-        models = load_models(common, with_weights)
-    except BaseException:
-        log.close()
-        raise
-    return Parts(common, listener, probed, peers, policy_file, files, log, kafka, models)
-
-
-def _listener(address: str | None, flag: str) -> Listener | None:
-    host, _, port = (address or "").rpartition(":")
-    return Listener(host.strip("[]"), int(port), flag) if address else None
-
-
-def _kafka_access(common: Common, servers: str) -> KafkaAccess:
-    return KafkaAccess(
-        servers=[server.strip() for server in servers.split(",")],
-        tls=common.kafka_tls,
-        ca_file=common.kafka_ca_file,
-        cert_file=common.kafka_cert_file,
-        key_file=common.kafka_key_file,
-        sasl_mechanism=common.kafka_sasl_mechanism,
-        username=common.kafka_username,
-        password=common.kafka_password,
-        oauth=OAuth(
-            token_url=common.kafka_oauth_token_url,
-            token_file=common.kafka_oauth_token_file,
-            scope=common.kafka_oauth_scope,
-            extensions=dict(each.split("=", 1) for each in common.kafka_oauth_extension),
-        ),
-        options=parse_options(common.kafka_option),
-        replication_factor=common.replication_factor,
-    )
 
 
 def _upstream(common: Common, url: str, model: Model) -> Upstream:
